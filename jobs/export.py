@@ -81,7 +81,7 @@ def _write(file: IO[bytes], form: str, run: RunFolder, schema: pa.Schema, tables
         case "parquet":
             write_parquet(file, schema, tables)
         case "csv" | "tsv":
-            write_csv(file, schema.names, records(tables), "," if form == "csv" else "\t")
+            write_csv(file, schema.names, tables, "," if form == "csv" else "\t")
         case "jsonl":
             write_jsonl(file, records(tables))
         case "openai":

@@ -1,8 +1,12 @@
 import csv
+import io
 import json
 import struct
 import threading
+from datetime import date
+from decimal import Decimal
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from openai.types import Completion as TextCompletion
@@ -13,6 +17,7 @@ from jobs.answer import Answer, Completion, Logprob, TopLogprob
 from jobs.errors import JobError, UsageError
 from jobs.export import main
 from jobs.inputs.source import open_source
+from jobs.results.tables import write_csv
 from jobs.store.folder import RunFolder
 from jobs.store.shift import work
 from tests.store.echo import Echo, answer, submit, write_rows
@@ -66,9 +71,9 @@ def test_an_unfinished_run_gives_the_rows_that_it_has(tmp_path, capsys):
 
 
 def test_no_cell_of_a_csv_file_is_a_formula(tmp_path):
-    formulas = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\t=1", " =1"]
+    formulas = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\t=1", " =1", "\u00a0\x00\n=1", "\uff1d1", "-5\n=1"]
     plain = ["-5", "007", 'é;=1,"x"\nnext']
-    rows = [{"prompt": "a", "=name": [1], "delta": -1.5}] * 9
+    rows = [{"prompt": "a", "=name": [1], "delta": -1.5}] * 12
     run = finished_run(tmp_path, rows, [{"response": text} for text in formulas + plain])
     path = exported(run, "out.csv")
     assert path.read_bytes().startswith("\ufeff".encode())
@@ -76,6 +81,26 @@ def test_no_cell_of_a_csv_file_is_a_formula(tmp_path):
         cells = list(csv.DictReader(file))
     assert [row["response"] for row in cells] == [f"'{text}" for text in formulas] + plain
     assert (cells[0]["'=name"], cells[0]["delta"], cells[0]["error"]) == ("[1]", "-1.5", "")
+
+
+@pytest.mark.parametrize("delimiter", [",", "\t"])
+def test_every_type_of_column_has_a_form_in_csv(delimiter):
+    columns = {
+        "2.5": pa.array([2.5, None], pa.float16()),
+        "9007199254740993": [2**53 + 1, None],
+        "true": [True, None],
+        "-1.50": [Decimal("-1.50"), None],
+        "2027-01-02": [date(2027, 1, 2), None],
+        "'+w==": [b"\xfb", None],
+        "'=a": pa.array(["=a", None]).dictionary_encode(),
+        "'@b": pa.array(["@b", None], pa.string_view()),
+        '{"k":[1]}': [{"k": [1]}, None],
+        "": [None, None],
+    }
+    table, file = pa.table(columns), io.BytesIO()
+    write_csv(file, table.column_names, [table, table.slice(0, 0), table], delimiter)
+    rows = csv.reader(io.StringIO(file.getvalue().decode("utf-8-sig")), delimiter=delimiter)
+    assert list(rows)[1:] == [list(columns), [""] * len(columns)] * 2
 
 
 def test_jsonl_has_the_rows_of_the_results(tmp_path):
