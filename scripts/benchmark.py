@@ -24,6 +24,7 @@ from statistics import geometric_mean, median
 from jobs.config import compose_settings
 from jobs.demand import prompts_of
 from jobs.engine.scheduler import common_length
+from jobs.llama import blas
 from jobs.models.files import ModelFiles
 from jobs.models.locate import obtain
 from jobs.request import Request
@@ -37,11 +38,11 @@ UNTUNED: dict[str, Callable[[Job], Outcome]] = {
     "reproducible": lambda job: contenders.ours(job, "reproducible=true"),
 }
 PEERS = ("server", "sorted", *UNTUNED)
-# The server's settings, unless --search improves on them. They suited SmolLM2-135M on two Zen 5 cores.
+# The server's settings, unless --search improves on them. They suited SmolLM2-135M on two Zen 3 cores.
 BEST_KNOWN = {
-    "label": ServerSettings(1, flash_attention=False, prompt_cache=False),
-    "docqa": ServerSettings(4, flash_attention=False),
-    "extract": ServerSettings(32, unified=True),
+    "label": ServerSettings(1, prompt_cache=False),
+    "docqa": ServerSettings(8, blas=True),
+    "extract": ServerSettings(64, unified=True, prompt_cache=False, blas=True),
     "write": ServerSettings(32, unified=True),
 }
 MOST_SLOTS = 256
@@ -56,12 +57,11 @@ def search(job: Job, start: ServerSettings, sort: bool) -> ServerSettings:
     @cache
     def seconds(settings: ServerSettings) -> float:
         taken = contenders.server(job, settings, sort).seconds
-        print(
-            f"{job.rows.stem}{' sorted' * sort}, {' '.join(settings.flags())}: {taken:.1f} s", file=sys.stderr
-        )
+        print(f"{job.rows.stem}{' sorted' * sort}, {settings}: {taken:.1f} s", file=sys.stderr)
         return taken
 
     changes: list[Callable[[ServerSettings], ServerSettings]] = [
+        lambda now: replace(now, blas=not now.blas and blas.plugin().exists()),
         lambda now: replace(now, slots=min(2 * now.slots, MOST_SLOTS)),
         lambda now: replace(now, slots=max(now.slots // 2, 1)),
         lambda now: replace(now, unified=not now.unified),
@@ -70,7 +70,8 @@ def search(job: Job, start: ServerSettings, sort: bool) -> ServerSettings:
         lambda now: replace(now, batch_tokens=min(2 * now.batch_tokens, MOST_BATCH_TOKENS)),
         lambda now: replace(now, backend_sampling=not now.backend_sampling),
     ]
-    for change in changes:
+    # BLAS and the slots depend on each other, so BLAS is tried before them and after.
+    for change in [*changes, changes[0]]:
         while seconds(change(start)) < seconds(start):
             start = change(start)
     return start
@@ -162,7 +163,7 @@ def main() -> None:
                 best = replace(best, slots=options.slots or best.slots)
                 best = search(job, best, sort) if options.search else best
                 runners[peer] = partial(contenders.server, settings=best, sort=sort)
-                labels[peer] = f"{peer} `{' '.join(best.flags())}`"
+                labels[peer] = f"{peer} {best}"
             rounds = [[run(job) for run in runners.values()] for _ in range(options.rounds)]
             outcomes = dict(zip(runners, map(list, zip(*rounds, strict=True)), strict=True))
             leads.append(report(job, trie, outcomes, labels))

@@ -18,6 +18,7 @@ from typing import Any
 import pyarrow.parquet as pq
 
 from jobs.hardware.limits import usable_cores
+from jobs.llama import blas
 
 type Body = dict[str, Any]
 
@@ -66,6 +67,8 @@ class ServerSettings:
     prompt_cache: bool = True
     batch_tokens: int = 512
     backend_sampling: bool = False
+    # The plug-in that we use, with the same settings for its threads.
+    blas: bool = False
 
     def flags(self) -> list[str]:
         return [
@@ -75,6 +78,9 @@ class ServerSettings:
             *(("-b", str(self.batch_tokens), "-ub", str(self.batch_tokens)) * (self.batch_tokens > 512)),
             *(("--backend-sampling",) * self.backend_sampling),
         ]
+
+    def __str__(self) -> str:
+        return f"`{' '.join(self.flags())}`" + " with BLAS" * self.blas
 
 
 def ours(job: Job, *overrides: str) -> Outcome:
@@ -126,7 +132,8 @@ def ask_server(
     command = ["llama-server", "-m", str(job.model), "--port", str(port), "-t", str(usable_cores())]
     command += ["-c", str(job.context * settings.slots), "-ngl", "999", "--fit", "off"]
     command += [*settings.flags(), *flags]
-    with _serving(command, port, "/health"):
+    plugin = {"GGML_BACKEND_PATH": str(blas.plugin()), **blas.ENVIRONMENT} if settings.blas else {}
+    with _serving(command, port, "/health", os.environ | plugin):
         replies = _ask_all(lambda body: _post(port, path, body), bodies, settings.slots)
         return time.perf_counter() - started, replies
 

@@ -22,7 +22,7 @@ from jobs.engine.messages import Counts, Ready, Refused, Reply, Report, Setup, S
 from jobs.engine.row import Row
 from jobs.engine.scheduler import Limits
 from jobs.errors import JobError
-from jobs.llama import library
+from jobs.llama import blas, library
 from jobs.llama.context import Context
 from jobs.llama.loading import load
 from jobs.llama.vocabulary import Vocabulary
@@ -75,7 +75,16 @@ def main() -> None:
 def limits_of(setup: Setup) -> Limits:
     replica, alone = setup.replica, setup.reproducible
     slots, sequences = (1, 1) if alone else (replica.slots, replica.sequences)
-    return Limits(slots, sequences, replica.cache_tokens, replica.batch_tokens, replica.outputs, alone)
+    return Limits(
+        slots,
+        sequences,
+        replica.cache_tokens,
+        replica.batch_tokens,
+        replica.outputs,
+        alone,
+        slow_sizes=blas.SLOW_SIZES if replica.blas else range(0),
+        even_runs=not replica.devices,
+    )
 
 
 def _serve(

@@ -13,6 +13,7 @@ import msgspec
 lazy import psutil
 
 from jobs.engine.messages import Reply, Setup, Submit
+from jobs.llama import blas
 
 # NumPy's BLAS threads would spin beside llama.cpp's, and an abort's backtrace could print rows' text.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "GGML_NO_BACKTRACE": "1"}
@@ -36,6 +37,7 @@ class Child:
         self._connection, theirs = Pipe()
         # -P and PYTHONPATH: this very package, whatever the working directory holds.
         paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+        defaults = blas.ENVIRONMENT if setup.replica.blas else _DEFAULTS
         with log.open("ab") as output, theirs:
             self._log_start = output.tell()
             self._process = subprocess.Popen(
@@ -44,7 +46,7 @@ class Child:
                 stdout=output,
                 stderr=output,
                 pass_fds=[theirs.fileno()],
-                env=_DEFAULTS | os.environ | _ENVIRONMENT | {"PYTHONPATH": ":".join(paths)} | environment,
+                env=defaults | os.environ | _ENVIRONMENT | {"PYTHONPATH": ":".join(paths)} | environment,
                 process_group=0,
             )
         # A frozen child stops reading, and must not freeze its parent.

@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from jobs.engine.shapes import even_runs, fast_size, full_runs
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -21,6 +23,10 @@ class Limits:
     outputs: int
     # With one slot: share nothing, so that no row's batches depend on another row.
     alone: bool = False
+    # Batches of these sizes cost more for each token than smaller ones do.
+    slow_sizes: range = range(0)
+    # Attention costs more than a narrower batch loses, as on a CPU.
+    even_runs: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -67,6 +73,8 @@ def common_length(first: array[int], second: array[int], limit: int) -> int:
 class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
+        # The output layer is a batch of its own, of the positions that need logits.
+        self._outputs = fast_size(limits.outputs, limits.slow_sizes)
         self._queue: deque[Sequence] = deque()
         self._last_added = array("i")
         self._free_slots = list(reversed(range(limits.sequences)))
@@ -113,28 +121,33 @@ class Scheduler:
         # Prompts and generation never share a batch: one token from each slot lets llama.cpp attend to
         # each slot's cells alone. Prefixes go first, since other sequences wait for them.
         is_prompt = bool(self._prefixes or self._prompting)
-        runs = self._fill([*self._prefixes, *self._prompting] if is_prompt else list(self._generating))
+        line = [*self._prefixes, *self._prompting] if is_prompt else list(self._generating)
+        wanted = [len(sequence.tokens) - sequence.evaluated for sequence in line]
+        if self.limits.even_runs and not is_prompt and max(wanted) > 1 and _share_little(line):
+            lengths = even_runs(wanted[: self._outputs], self.limits.batch_tokens, self.limits.slow_sizes)
+        else:
+            lengths = full_runs(wanted, self.limits.batch_tokens, self.limits.slow_sizes)
+        runs = self._take(line, lengths)
         moves, self._moves = self._moves, []
         return Step(moves, runs, is_prompt)
 
-    def _fill(self, candidates: list[Sequence]) -> list[tuple[Sequence, array[int], int]]:
-        runs = []
-        tokens_left, outputs_left = self.limits.batch_tokens, self.limits.outputs
-        for sequence in candidates:
+    def _take(self, line: list[Sequence], lengths: list[int]) -> list[tuple[Sequence, array[int], int]]:
+        runs, outputs_left = [], self._outputs
+        for sequence, length in zip(line, lengths, strict=False):
             start = sequence.evaluated
             outputs_from = max(start, sequence.first_output)
-            end = min(len(sequence.tokens), start + tokens_left, outputs_from + outputs_left)
+            end = min(start + length, outputs_from + outputs_left)
             if end == start:
-                break
+                continue
             outputs = max(0, end - outputs_from)
             runs.append((sequence, sequence.tokens[start:end], outputs))
-            tokens_left -= end - start
             outputs_left -= outputs
             sequence.evaluated = end
             if end == len(sequence.tokens):
                 self._prefixes.pop(sequence, None)
-                if sequence in self._prompting:
-                    del self._prompting[sequence]
+                if sequence in self._running:
+                    # To the back of the line, since a batch may not take them all.
+                    del (self._prompting if sequence in self._prompting else self._generating)[sequence]
                     self._generating[sequence] = None
         return runs
 
@@ -222,6 +235,12 @@ class Scheduler:
                 break
             self._free_cells += _own_cells(node)
             node = node.parent
+
+
+def _share_little(line: list[Sequence]) -> bool:
+    """Attending slot by slot reads a prefix once for each token, and attending together once for many."""
+    shared = sum(len(sequence.parent.tokens) for sequence in line if sequence.parent)
+    return 3 * shared < 2 * sum(sequence.evaluated for sequence in line)
 
 
 def _own_cells(sequence: Sequence) -> int:

@@ -24,14 +24,18 @@ INSTRUCTION_SETS = {
 }
 
 
+def cpu_flags() -> list[str]:
+    """An x86 CPU's instruction sets. Others have none under this name."""
+    with CPU_INFO.open() as lines:
+        return next((line for line in lines if line.startswith("flags")), "").split()
+
+
 def check_instructions() -> None:
     """Raise before a build for another CPU runs its first kernel. A portable build picks its own variant."""
     library = library_folder() / "libggml-cpu.so"
     if platform.machine() != "x86_64" or not library.exists():
         return
-    with CPU_INFO.open() as lines:
-        flags = next(line for line in lines if line.startswith("flags")).split()
-    built = ctypes.CDLL(library)
+    flags, built = cpu_flags(), ctypes.CDLL(library)
     needed = [flag for name, flag in INSTRUCTION_SETS.items() if built[f"ggml_cpu_has_{name}"]()]
     if missing := [flag for flag in needed if flag not in flags]:
         raise illegal_instruction(missing)

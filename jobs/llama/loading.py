@@ -11,7 +11,7 @@ from typing import Any
 lazy import llama_cpp
 
 from jobs.errors import WorkerError
-from jobs.llama import library
+from jobs.llama import blas, library
 from jobs.llama.allocation import Allocation, read_allocation
 from jobs.llama.backends import device_names, devices_for
 from jobs.models.files import ModelFiles
@@ -71,6 +71,8 @@ def load(
 
     parameters.progress_callback = llama_cpp.llama_progress_callback(report)
     with library.captured_log() as log, ExitStack() as owned:
+        if replica.blas:
+            owned.enter_context(blas.registered())
         model = open_model(files, parameters)
         owned.callback(llama_cpp.llama_model_free, model)
         # Adapters allocate even in a dry run. The model frees them.

@@ -5,8 +5,11 @@ from dataclasses import dataclass
 
 from jobs.planning.replica import Demand, Replica
 
+# The kernels of a GPU and of BLAS gain from a wide batch, and the CPU's own do not.
+WIDE_SLOTS = 128
 CPU_SLOTS = 32
-GPU_SLOTS = 128
+# On the CPU, prompts that share a beginning each pass over every cell in use, so more slots slow them.
+PROMPT_BOUND_SLOTS = 24
 BATCH_TOKENS = 512
 GPU_EMBEDDING_BATCH_TOKENS = 2048
 # llama.cpp's limit, and the step to which it rounds a cache up.
@@ -18,6 +21,7 @@ CACHE_STEP = 256
 class Batching:
     demand: Demand
     on_gpu: bool
+    blas: bool = False
     # What the user fixed.
     context: int | None = None
     slots: int | None = None
@@ -29,15 +33,18 @@ class Batching:
 
     @property
     def fewest_slots(self) -> int:
-        return self.slots or min(self.demand.branches, GPU_SLOTS)
+        return self.slots or min(self.demand.branches, WIDE_SLOTS)
 
     @property
     def most_slots(self) -> int:
         branches = self.demand.rows * self.demand.branches
-        usual = GPU_SLOTS if self.on_gpu else CPU_SLOTS
-        # Two batches' worth start together: a second wave would only add steps in which most slots are empty.
-        if not self.on_gpu and branches <= 2 * usual:
-            usual = branches
+        if not self.on_gpu and self._is_prompt_bound:
+            usual = PROMPT_BOUND_SLOTS
+        elif self.on_gpu or self.blas:
+            usual = WIDE_SLOTS
+        else:
+            # Two batches' worth start together: a second wave would add steps with most slots empty.
+            usual = branches if branches <= 2 * CPU_SLOTS else CPU_SLOTS
         return self.slots or max(self.fewest_slots, min(usual, branches))
 
     @property
@@ -65,7 +72,14 @@ class Batching:
             batch_tokens=batch_tokens,
             kv_type=self.kv_type,
             embeddings=self.demand.embeddings,
+            blas=self.blas,
         )
+
+    @property
+    def _is_prompt_bound(self) -> bool:
+        demand = self.demand
+        answers = demand.branches * (demand.mean_tokens - demand.mean_prompt_tokens)
+        return not demand.embeddings and demand.mean_prompt_tokens - demand.common_tokens > 4 * answers
 
     def _working_tokens(self, slots: int) -> int:
         """Rows share their common beginning, and a row's branches share its prompt."""

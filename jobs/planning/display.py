@@ -28,7 +28,7 @@ def summary(replica: Replica) -> str:
     places = ", ".join(f"{share.layers} on GPU {share.index} ({share.card})" for share in replica.devices)
     layers = f"{replica.gpu_layers} of {replica.total_layers} layers, {places}" if places else "on the CPU"
     slots, threads = _count(replica.slots, "slot"), _count(replica.threads, "thread")
-    return f"{layers}; {slots}, context {replica.context}, {threads}"
+    return f"{layers}{' with BLAS' * replica.blas}; {slots}, context {replica.context}, {threads}"
 
 
 def _look(replica: Replica) -> object:

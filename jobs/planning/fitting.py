@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from jobs.planning.batch import Batching
+from jobs.planning.batch import BATCH_TOKENS, Batching
 from jobs.planning.bisection import greatest
 from jobs.planning.catalogue import describe_cards
 from jobs.planning.device import Device
@@ -77,7 +77,7 @@ class Fitting:
 
     @cached_property
     def batching(self) -> Batching:
-        return Batching(
+        plain = Batching(
             self.demand,
             on_gpu=bool(self.node.devices),
             context=self.settings.context.tokens,
@@ -86,6 +86,17 @@ class Fitting:
             trained_context=self.sizes.trained_context,
             sequences_cost_memory=self.sizes.sequences_cost_memory,
             least_batch_tokens=self.sizes.least_batch_tokens,
+        )
+        wide = replace(plain, blas=True)
+        return wide if self._gains_by_blas and self._fits_host(wide.replica(wide.fewest_slots)) else plain
+
+    @property
+    def _gains_by_blas(self) -> bool:
+        """Never with `reproducible`, whose answers must not depend on whether it is used."""
+        return (
+            not (self.node.devices or self.settings.reproducible)
+            and self.demand.rows * self.demand.mean_prompt_tokens >= BATCH_TOKENS
+            and self._threads(self._least_replicas, on_host=True) <= self.sizes.blas_threads
         )
 
     @cached_property
@@ -125,22 +136,28 @@ class Fitting:
         footprint = self._footprint(slots)
         return Load(footprint, host_layers=footprint.layers)
 
+    def _fits_host(self, replica: Replica) -> bool:
+        footprint = self.sizes.footprint(replica)
+        share = Load(footprint, host_layers=footprint.layers).host_share(0)
+        return share.used_bytes + HOST_CACHE_SPARE * share.kv_bytes <= self._host_bytes
+
     def _cpu_slots(self) -> int:
         def if_it_fits(slots: int) -> int | None:
-            share = self._on_host(slots).host_share(0)
-            needed = share.used_bytes + HOST_CACHE_SPARE * share.kv_bytes
-            return slots if needed <= self._host_bytes else None
+            return slots if self._fits_host(self.batching.replica(slots)) else None
 
         fewest = self.batching.fewest_slots
         return greatest(if_it_fits, fewest + 1, self.batching.most_slots) or fewest
 
+    def _threads(self, replicas: int, on_host: bool) -> int:
+        usual = HOST_THREADS if on_host else FEEDING_THREADS
+        cores = usual if self.node.cores is None else max(self.node.cores // replicas, 1)
+        return self.settings.threads or (cores if on_host else min(cores, usual))
+
     def _replica(self, layout: Layout, index: int, count: int) -> Replica:
         load = layout.load
-        usual = HOST_THREADS if load.spills else FEEDING_THREADS
-        cores = usual if self.node.cores is None else max(self.node.cores // count, 1)
         return replace(
             self.batching.replica(layout.slots),
-            threads=self.settings.threads or (cores if usual == HOST_THREADS else min(cores, usual)),
+            threads=self._threads(count, load.spills),
             devices=load.shares(layout.split),
             index=index,
             gpu_layers=load.gpu_layers,

@@ -55,6 +55,8 @@ class Replica:
     batch_tokens: int = 512
     kv_type: str = "f16"
     embeddings: bool = False
+    # Large batches go to llama.cpp's BLAS backend. Only on the CPU.
+    blas: bool = False
     # In the order of the layers. With none, the replica runs on the CPU.
     devices: tuple[DeviceShare, ...] = ()
 

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 
+from jobs.llama import blas
 from jobs.llama.dry_run import DryModel, ProjectorSizes, measure_projector
 from jobs.llama.loading import context_parameters
 from jobs.models.files import ModelFiles
@@ -24,6 +26,8 @@ class ModelSizes:
         self.sequences_cost_memory = dry.sequences_cost_memory
         self.least_batch_tokens = projector.least_batch_tokens
         self.weights = _weights(files, header, dry.unused_tensors, projector.bytes)
+        self.blas_threads = blas.most_threads(header)
+        self._blas_bytes = blas.work_bytes(header)
         self._header = header
         self._dry = dry
         self._known: dict[tuple[object, ...], Footprint] = {}
@@ -39,7 +43,8 @@ class ModelSizes:
         )
         if key not in self._known:
             self._known[key] = self._measure(replica)
-        return self._known[key]
+        known = self._known[key]
+        return replace(known, host_compute_bytes=known.host_compute_bytes + replica.blas * self._blas_bytes)
 
     def _measure(self, replica: Replica) -> Footprint:
         measured = self._dry.measure(context_parameters(replica))
