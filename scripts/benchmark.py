@@ -41,8 +41,8 @@ PEERS = ("server", "sorted", *UNTUNED)
 # The server's settings, unless --search improves on them. They suited SmolLM2-135M on two Zen 3 cores.
 BEST_KNOWN = {
     "label": ServerSettings(1, prompt_cache=False),
-    "docqa": ServerSettings(8, blas=True),
-    "extract": ServerSettings(64, unified=True, prompt_cache=False, blas=True),
+    "docqa": ServerSettings(8),
+    "extract": ServerSettings(128, unified=True, prompt_cache=False, backend_sampling=True, blas=True),
     "write": ServerSettings(32, unified=True),
 }
 MOST_SLOTS = 256

@@ -15,11 +15,14 @@ from statistics import median
 
 import pyarrow.parquet as pq
 
+from scripts.contenders import llama_environment
+
 REPEATS = 3
 TOLERANCE = 0.1
 
 
-def ours(options: argparse.Namespace) -> tuple[float, float]:
+def ours(options: argparse.Namespace) -> tuple[float, float, bool]:
+    """Both rates, and whether the plan chose BLAS."""
     with tempfile.TemporaryDirectory() as folder:
         settings = {
             "model.path": options.model,
@@ -35,15 +38,18 @@ def ours(options: argparse.Namespace) -> tuple[float, float]:
         overrides = [f"{key}={value}" for key, value in settings.items()]
         subprocess.run([sys.executable, "-m", "jobs.run", *overrides], check=True, capture_output=True)
         [row] = pq.read_table(Path(folder, "throughput.parquet")).to_pylist()
-    return row["prompt_tokens_per_second"], row["generated_tokens_per_second"]
+        [replica] = json.loads(Path(folder, "plan.json").read_text())["replicas"]
+    return row["prompt_tokens_per_second"], row["generated_tokens_per_second"], replica["blas"]
 
 
-def theirs(options: argparse.Namespace) -> tuple[float, float]:
+def theirs(options: argparse.Namespace, with_blas: bool) -> tuple[float, float]:
     def rate(prompt: int, output: int, depth: int) -> float:
         flags = {"-m": options.model, "-t": options.threads, "-p": prompt, "-n": output, "-d": depth}
         flags |= {"-fa": "on", "-r": REPEATS, "-o": "json"}
         command = ["llama-bench", *(str(word) for flag in flags.items() for word in flag)]
-        [test] = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+        [test] = json.loads(
+            subprocess.run(command, check=True, capture_output=True, env=llama_environment(with_blas)).stdout
+        )
         return float(test["avg_ts"])
 
     # We generate after the prompt, so llama-bench must too.
@@ -56,7 +62,7 @@ def main() -> int:
     for name, default in ("threads", 2), ("prompt", 512), ("output", 128), ("rounds", 5):
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
-    rounds = [(ours(options), theirs(options)) for _ in range(options.rounds)]
+    rounds = [(mine := ours(options), theirs(options, mine[2])) for _ in range(options.rounds)]
     ratios = []
     print(f"{'tokens/s':12}{'gguf-jobs':>12}{'llama-bench':>13}{'ratio':>8}   each round")
     for place, name in enumerate(("prompt", "generation")):

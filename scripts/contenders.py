@@ -132,10 +132,14 @@ def ask_server(
     command = ["llama-server", "-m", str(job.model), "--port", str(port), "-t", str(usable_cores())]
     command += ["-c", str(job.context * settings.slots), "-ngl", "999", "--fit", "off"]
     command += [*settings.flags(), *flags]
-    plugin = {"GGML_BACKEND_PATH": str(blas.plugin()), **blas.ENVIRONMENT} if settings.blas else {}
-    with _serving(command, port, "/health", os.environ | plugin):
+    with _serving(command, port, "/health", llama_environment(settings.blas)):
         replies = _ask_all(lambda body: _post(port, path, body), bodies, settings.slots)
         return time.perf_counter() - started, replies
+
+
+def llama_environment(with_blas: bool) -> dict[str, str]:
+    """For one of llama.cpp's own programs."""
+    return os.environ | ({"GGML_BACKEND_PATH": str(blas.plugin()), **blas.ENVIRONMENT} if with_blas else {})
 
 
 def ollama(job: Job, slots: int = 1) -> Outcome:
