@@ -15,6 +15,7 @@ from statistics import median
 
 import pyarrow.parquet as pq
 
+from jobs.store.folder import RunFolder
 from scripts.contenders import llama_environment
 
 REPEATS = 3
@@ -38,7 +39,7 @@ def ours(options: argparse.Namespace) -> tuple[float, float, bool]:
         overrides = [f"{key}={value}" for key, value in settings.items()]
         subprocess.run([sys.executable, "-m", "jobs.run", *overrides], check=True, capture_output=True)
         [row] = pq.read_table(Path(folder, "throughput.parquet")).to_pylist()
-        [replica] = json.loads(Path(folder, "plan.json").read_text())["replicas"]
+        [replica] = RunFolder.open(Path(folder)).plan()["replicas"]
     return row["prompt_tokens_per_second"], row["generated_tokens_per_second"], replica["blas"]
 
 
@@ -62,7 +63,10 @@ def main() -> int:
     for name, default in ("threads", 2), ("prompt", 512), ("output", 128), ("rounds", 5):
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
-    rounds = [(mine := ours(options), theirs(options, mine[2])) for _ in range(options.rounds)]
+    rounds = []
+    for _ in range(options.rounds):
+        prompt_rate, generation_rate, with_blas = ours(options)
+        rounds.append(((prompt_rate, generation_rate), theirs(options, with_blas)))
     ratios = []
     print(f"{'tokens/s':12}{'gguf-jobs':>12}{'llama-bench':>13}{'ratio':>8}   each round")
     for place, name in enumerate(("prompt", "generation")):
