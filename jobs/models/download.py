@@ -14,7 +14,7 @@ from pathlib import Path
 
 import httpx2
 import xxhash
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils.tqdm import disable_progress_bars
 lazy from rich import progress
@@ -30,6 +30,8 @@ lazy from jobs.models.convert import convert
 
 # Waits before each further try of a connection that brought no new byte.
 RETRY_SECONDS = (0.0, 1.0, 4.0, 15.0)
+# Sites behind a mirror set timeouts of years, and httpcore2 overflows on any above 24 days.
+_LONGEST_TIMEOUT_SECONDS = 86_400
 _SOURCES = [
     "config.json",
     "preprocessor_config.json",
@@ -58,6 +60,8 @@ def download_and_convert(reference: Reference, conversion: Conversion, models_di
     # At most as much again for the GGUF, since the weights have 16 bits or more.
     _check_room(target.parent, 2 * download_size(reference), reference)
     print(f"Downloading {reference} and converting it to {target}", file=sys.stderr)
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_TIMEOUT_SECONDS)
+    constants.HF_HUB_DOWNLOAD_TIMEOUT = min(constants.HF_HUB_DOWNLOAD_TIMEOUT, _LONGEST_TIMEOUT_SECONDS)
     with explained(reference), nullcontext() if sys.stderr.isatty() else disable_progress_bars():
         source = snapshot_download(reference.repository, revision=reference.revision, allow_patterns=_SOURCES)
     with draft_of(target) as draft:

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from huggingface_hub import constants
 
 from jobs.config import compose_settings
 from jobs.errors import JobError, UsageError
@@ -47,6 +48,16 @@ def test_a_quantisation_chooses_among_a_repositorys_files(hub, settings_for):
     hub.requests.clear()
     assert obtain(settings_for("hf://owner/repo:q4_k")).name == "m-Q4_K"
     assert hub.requests == []
+
+
+@pytest.mark.parametrize("timeout", ["HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"])
+def test_a_site_may_set_a_timeout_of_years(hub, settings_for, monkeypatch, timeout):
+    monkeypatch.setattr(constants, timeout, 1_500_000_000)
+    (hub.repository / "config.json").write_text('{"model_type": "other"}')
+    (hub.repository / "model.safetensors").write_bytes(b"0")
+    # This refusal comes from reading the downloaded config.
+    with pytest.raises(UsageError, match="convert_hf_to_gguf"):
+        obtain(settings_for(f"hf://owner/repo@{COMMIT}", convert="Q8_0"))
 
 
 def test_a_killed_download_goes_on_where_it_stopped(hub, cli, tmp_path, settings_for):

@@ -64,9 +64,11 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
 
     def _list(self, folder):
-        names = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
+        sizes = {
+            str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()
+        }
         body = json.dumps(
-            [{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in names]
+            [{"type": "file", "path": name, "size": size, "oid": COMMIT} for name, size in sizes.items()]
         ).encode()
         self._start(200, {"Content-Length": len(body)})
         self.wfile.write(body)
