@@ -1,5 +1,6 @@
 """What every command shares: errors become a message and an exit status."""
 
+import gc
 import sys
 from collections.abc import Callable
 from io import TextIOWrapper
@@ -31,3 +32,6 @@ def execute(main: Callable[[list[str]], int], arguments: list[str] | None = None
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(1)
+    finally:
+        # Python's last collections would walk every object of every library, just before the process ends.
+        gc.freeze()
