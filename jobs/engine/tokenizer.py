@@ -9,6 +9,7 @@ from array import array
 from functools import cached_property, lru_cache
 from typing import Any
 
+from jobs.engine.beginnings import Beginnings
 from jobs.llama.vocabulary import Tokens, Vocabulary
 
 # A Unicode noncharacter. Where a row holds one, it is doubled.
@@ -33,6 +34,7 @@ class Tokenizer:
         self._name = re.compile(_alternatives([*self._ids, IMAGE]))
         # Rows repeat their system prompt, and llama.cpp tokenises between control tokens independently.
         self._segment = lru_cache(maxsize=64)(self._encode_segment)
+        self._beginnings = Beginnings(vocabulary)
 
     def protect(self, value: Any) -> Any:
         """Text, or JSON that holds text, in which `encode` will find no control token."""
@@ -62,7 +64,7 @@ class Tokenizer:
     def _encode_segment(self, segment: str) -> Tokens:
         """A control token's name, or the start of the prompt, and the text up to the next name."""
         if _MARK not in segment:
-            return self.vocabulary.tokenize(segment, parse_special=True)
+            return self._beginnings.tokenize(segment)
         tokens = array("i")
         if found := self._name.match(segment):
             tokens.append(self._ids[found[0]])

@@ -13,6 +13,7 @@ lazy from llguidance.llamacpp import lltokenizer_from_vocab
 type Tokens = array[int]
 
 _PieceBuffer = ctypes.c_char * 32
+_MERGING = (llama_cpp.LLAMA_VOCAB_TYPE_BPE, llama_cpp.LLAMA_VOCAB_TYPE_SPM)
 _NOT_ORDINARY = (
     llama_cpp.LLAMA_TOKEN_ATTR_CONTROL
     | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
@@ -36,6 +37,7 @@ class Vocabulary:
         self.bos: int = llama_cpp.llama_vocab_bos(pointer)
         self.eos: int = llama_cpp.llama_vocab_eos(pointer)
         self.adds_bos: bool = llama_cpp.llama_vocab_get_add_bos(pointer)
+        self.merges_pairs = llama_cpp.llama_vocab_type(pointer) in _MERGING
 
         attribute_of = llama_cpp.llama_vocab_get_attr
         special = {t: a for t in range(self.size) if (a := attribute_of(pointer, t)) & _NOT_ORDINARY}
@@ -80,6 +82,17 @@ class Vocabulary:
                 buffer = ctypes.create_string_buffer(-size)
             piece = self._pieces[token] = buffer.raw[:size]
         return piece
+
+    def all_pieces(self, between: int) -> bytes:
+        """Every token's bytes, with another's after each. A space before punctuation may be missing."""
+        tokens = array("i", [between]) * (2 * self.size)
+        tokens[::2] = array("i", range(self.size))
+        ids, size = (llama_cpp.llama_token * len(tokens)).from_buffer(tokens), 0
+        while True:
+            buffer = ctypes.create_string_buffer(-size)
+            size = llama_cpp.llama_detokenize(self._pointer, ids, len(ids), buffer, -size, False, True)
+            if size >= 0:
+                return buffer.raw[:size]
 
     def text(self, token: int) -> str:
         return self.piece(token).decode(errors="replace")
