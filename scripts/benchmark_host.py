@@ -77,7 +77,15 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     write, extract = (workloads.make(name, options.seed, options.scale) for name in ("write", "extract"))
-    cases = {"greedy": [body | {"temperature": 0} for body in write], "sampling": write, "schema": extract}
+    prose = workloads.response_format({"summary": {"type": "string", "maxLength": 400}})
+    cases = {
+        "greedy": [body | {"temperature": 0} for body in write],
+        "sampling": write,
+        "sampling with top-k": [body | {"top_k": 40} for body in write],
+        "log-probabilities": [body | {"temperature": 0, "logprobs": True} for body in write],
+        "schema": extract,
+        "schema of free text": [body | {"response_format": prose, "max_tokens": 512} for body in extract],
+    }
     print("| µs per generated token | host | bare replay |\n|---|---|---|")
     for name, bodies in cases.items():
         rounds = [host_and_bare_microseconds(options.model, bodies) for _ in range(options.rounds)]

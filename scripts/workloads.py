@@ -30,7 +30,6 @@ FIELDS = {
     "expected_reader": {"enum": ["novice", "professional", "specialist"]},
     "is_called_obsolete": {"type": "boolean"},
 }
-SCHEMA = {"type": "object", "properties": FIELDS, "required": list(FIELDS), "additionalProperties": False}
 
 
 @cache
@@ -57,6 +56,11 @@ def conversation(system: str, user: str, **settings: Any) -> Body:
     return {"model": "any", "messages": messages, "temperature": 0} | settings
 
 
+def response_format(fields: Body) -> Body:
+    schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    return {"type": "json_schema", "json_schema": {"name": "facts", "strict": True, "schema": schema}}
+
+
 def label(random: Random, rows: int) -> list[Body]:
     """A long instruction with twelve examples, a short item, and a word in reply."""
     text = passages(random)
@@ -78,7 +82,7 @@ def docqa(random: Random, rows: int) -> list[Body]:
 def extract(random: Random, rows: int) -> list[Body]:
     """Five fields about each item, under a JSON Schema."""
     text = passages(random)
-    form = {"type": "json_schema", "json_schema": {"name": "facts", "strict": True, "schema": SCHEMA}}
+    form = response_format(FIELDS)
     system = "Fill in a JSON record about the passage."
     return [conversation(system, next(text), max_tokens=128, response_format=form) for _ in range(rows)]
 

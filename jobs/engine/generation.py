@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jobs.answer import Completion, Logprob, TopLogprob
-from jobs.engine.grammar import Grammar
+from jobs.engine.grammar import Grammar, Mask
 from jobs.engine.prompts import Prompt
 from jobs.engine.reply import Reply
-from jobs.engine.sampling import choose, choose_surveyed, largest, log_probabilities, temperature_of
+from jobs.engine.sampling import choose, choose_surveyed, log_probabilities, scope_of
 from jobs.engine.scheduler import Sequence
-from jobs.engine.survey import Floats, Survey
+from jobs.engine.survey import Floats, Scope, Survey, largest
 from jobs.errors import RowError
 from jobs.llama.vocabulary import Vocabulary
 from jobs.request import Request
@@ -35,10 +35,10 @@ class Generation:
         if sampling.presence_penalty or sampling.frequency_penalty:
             self._counts = Counter()
         self._bias = _bias(vocabulary, request)
-        temperature = temperature_of(sampling)
-        needs_logits = self._grammar or self._logprobs is not None or (temperature and sampling.top_k > 0)
-        # If it has one, `read_surveyed` can take the place of `read`.
-        self.survey_temperature = None if needs_logits else temperature
+        self._scope = scope_of(sampling) if self._logprobs is None else None
+        # For the next token alone.
+        self._mask: Mask | None = None
+        self._may_open = False
 
         self.generated = 0
         self.finish_reason: str | None = None
@@ -53,22 +53,31 @@ class Generation:
     def finished(self) -> bool:
         return self.finish_reason is not None or self.error is not None
 
+    def prepare(self) -> Scope | None:
+        """Comes before each reading. Given a scope, `read_surveyed` can take the place of `read`."""
+        if not self._grammar or self._reply.reasoning_now:
+            return self._scope
+        mask = self._grammar.mask()
+        self._may_open = self._reply.may_reason and not self.generated and not mask.allows(self._opener[0])
+        self._mask = mask.plus(self._opener[0]) if self._may_open else mask
+        return self._scope if mask.forbids else None
+
     def read(self, logits: Floats) -> None:
         row = logits[-1]
         scores = None if self._logprobs is None else log_probabilities(row)
         self.adjust(row)
-        if self._grammar and not self._reply.reasoning_now:
-            tokens = self._choose_allowed(row, self._grammar)
+        if self._mask and not self._mask.forbids:
+            allowed = self._mask.tokens
+            token = int(allowed[choose(row.take(allowed), self._sampling, self._random)])
         else:
-            tokens = [choose(row, self._sampling, self._random)]
-        if scores is not None and tokens[0] not in self._vocabulary.ends:
-            self._record(scores, tokens[0])
-        self._append(tokens)
-        self._feed_forced()
+            token = choose(row, self._sampling, self._random)
+        if scores is not None and token not in self._vocabulary.ends:
+            self._record(scores, token)
+        self._take(token)
 
     def read_surveyed(self, surveyed: Survey | None) -> None:
         """For logits that `adjust` has seen."""
-        self._append([choose_surveyed(surveyed, self._sampling, self._random)])
+        self._take(choose_surveyed(surveyed, self._sampling, self._random))
 
     def completion(self) -> Completion:
         return Completion(self._reply.response, self.finish_reason, self._reply.reasoning, self._logprobs)
@@ -83,19 +92,21 @@ class Generation:
         if self._counts:
             counts = np.fromiter(self._counts.values(), np.float32)
             logits[list(self._counts)] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+        if self._mask and self._mask.forbids:
+            logits[self._mask.tokens] = -np.inf
 
-    def _choose_allowed(self, logits: Floats, grammar: Grammar) -> list[int]:
-        allowed = grammar.allowed()
-        may_open = self._reply.may_reason and not self.generated and self._opener[0] not in allowed
-        if may_open:
-            allowed = np.append(allowed, self._opener[0])
-        token = int(allowed[choose(logits.take(allowed), self._sampling, self._random)])
-        if may_open and token == self._opener[0]:
-            return list(self._opener)
-        self._reply.may_reason = False
-        if token not in self._vocabulary.ends:
-            grammar.consume([token])
-        return [token]
+    def _take(self, token: int) -> None:
+        tokens = [token]
+        if self._grammar and self._mask:
+            if self._may_open and token == self._opener[0]:
+                tokens = list(self._opener)
+            else:
+                self._reply.may_reason = False
+                if token not in self._vocabulary.ends:
+                    self._grammar.consume(tokens)
+        self._mask = None
+        self._append(tokens)
+        self._feed_forced()
 
     def _feed_forced(self) -> None:
         grammar = self._grammar
@@ -138,7 +149,7 @@ class Generation:
 
     def _record(self, scores: Floats, token: int) -> None:
         text, count = self._vocabulary.text, self._sampling.top_logprobs
-        best = largest(scores, count).tolist() if count else []
+        best = largest(scores[None], count)[0].tolist() if count else []
         if self._logprobs is not None:
             rivals = [TopLogprob(text(rival), float(scores[rival])) for rival in best]
             self._logprobs.append(Logprob(text(token), float(scores[token]), rivals))

@@ -1,6 +1,7 @@
 """Holds a response to a JSON Schema or a regular expression, through llguidance."""
 
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +10,22 @@ lazy from llguidance import LLMatcher
 from jobs.errors import RowError
 from jobs.llama.vocabulary import Vocabulary
 from jobs.request import Constraint
+
+
+class Mask(NamedTuple):
+    """The tokens that may come next or, where those are most, as inside a string, the ones that may not."""
+
+    tokens: NDArray[np.intp]
+    forbids: bool
+
+    def allows(self, token: int) -> bool:
+        return (token in self.tokens) != self.forbids
+
+    def plus(self, token: int) -> Mask:
+        """For a token that it does not allow."""
+        return Mask(
+            self.tokens[self.tokens != token] if self.forbids else np.append(self.tokens, token), self.forbids
+        )
 
 
 class Grammar:
@@ -20,6 +37,7 @@ class Grammar:
             name = "JSON Schema" if constraint.kind == "json" else "regular expression"
             raise RowError(f"the {name} cannot be used: {compiled}")
         self._start = compiled
+        self._size = vocabulary.size
         self._copy: LLMatcher | None = None
 
     @property
@@ -39,10 +57,10 @@ class Grammar:
         """The text so far would do as the whole response."""
         return self._matcher.is_accepting()
 
-    def allowed(self) -> NDArray[np.intp]:
-        mask = self._matcher.compute_bitmask()
+    def mask(self) -> Mask:
+        bits = self._matcher.compute_bitmask()
         self._check()
-        return _set_bits(mask)
+        return _unpacked(bits, self._size)
 
     def forced(self) -> list[int]:
         """The tokens that must come next. They need no logits, and so no step of their own."""
@@ -76,5 +94,7 @@ def _compile(vocabulary: Vocabulary, constraint: Constraint) -> LLMatcher | str:
 
 
 @lru_cache(maxsize=128)
-def _set_bits(mask: bytes) -> NDArray[np.intp]:
-    return np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little").view(bool))
+def _unpacked(bits: bytes, size: int) -> Mask:
+    allowed = np.unpackbits(np.frombuffer(bits, np.uint8), count=size, bitorder="little").view(bool)
+    forbids = bool(2 * np.count_nonzero(allowed) > size)
+    return Mask(np.flatnonzero(allowed != forbids), forbids)

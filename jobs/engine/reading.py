@@ -1,12 +1,13 @@
 """Hands a batch's logits to its branches. llama.cpp's cores are idle meanwhile, so they share the work."""
 
 from concurrent.futures import ThreadPoolExecutor
-from itertools import batched, groupby
+from functools import partial
+from typing import NamedTuple
 
 from jobs.engine.generation import Generation
 from jobs.engine.row import Branch
 from jobs.engine.sampling import BrokenLogitsError
-from jobs.engine.survey import Floats, survey
+from jobs.engine.survey import Floats, Scope, survey
 from jobs.errors import RowError
 
 # A branch, and where its rows of logits start and end.
@@ -17,37 +18,57 @@ _ROWS_AT_ONCE = 8
 _MOST_THREADS = 8
 
 
+class _Group(NamedTuple):
+    """Neighbours that are surveyed together or, without a scope, not at all."""
+
+    scope: Scope | None
+    readers: list[Reader]
+
+    def goes_on_with(self, scope: Scope | None, start: int) -> bool:
+        return scope == self.scope and start == self.readers[-1][2] < self.readers[0][1] + _ROWS_AT_ONCE
+
+
 class Reading:
     def __init__(self, threads: int) -> None:
         self._pool = ThreadPoolExecutor(min(threads, _MOST_THREADS))
 
     def read(self, readers: list[Reader], logits: Floats) -> None:
         """A branch that cannot go on gets an `error`."""
-        parts, temperatures = [], []
-        for temperature, alike in groupby(readers, _survey_temperature):
-            if temperature is None:
-                continue
-            for group in batched(alike, _ROWS_AT_ONCE, strict=False):
-                for branch, start, _ in group:
-                    assert isinstance(branch, Generation)
-                    branch.adjust(logits[start])
-                parts.append(logits[group[0][1] : group[-1][2]])
-                temperatures.append(temperature)
-        spread = self._pool.map if len(parts) > 1 else map
-        surveys = iter([*each for each in spread(survey, parts, temperatures)])
-        for branch, start, end in readers:
-            try:
-                if isinstance(branch, Generation) and branch.survey_temperature is not None:
-                    branch.read_surveyed(next(surveys))
-                else:
-                    branch.read(logits[start:end])
-            except RowError as error:
-                branch.error = str(error)
-            except BrokenLogitsError:
-                branch.error = (
-                    "the model gave no usable logits for this row (NaN, or every token was ruled out)"
-                )
+        groups = _groups(readers)
+        spread = self._pool.map if len(groups) > 1 else map
+        list(spread(partial(_read_group, logits), groups))
 
 
-def _survey_temperature(reader: Reader) -> float | None:
-    return reader[0].survey_temperature if isinstance(reader[0], Generation) else None
+def _groups(readers: list[Reader]) -> list[_Group]:
+    groups: list[_Group] = []
+    for reader in readers:
+        branch, start, _ = reader
+        try:
+            scope = branch.prepare() if isinstance(branch, Generation) else None
+        except RowError as error:
+            branch.error = str(error)
+            continue
+        if not (groups and groups[-1].goes_on_with(scope, start)):
+            groups.append(_Group(scope, []))
+        groups[-1].readers.append(reader)
+    return groups
+
+
+def _read_group(logits: Floats, group: _Group) -> None:
+    scope, readers = group
+    surveys = None
+    if scope is not None:
+        for branch, start, _ in readers:
+            assert isinstance(branch, Generation)
+            branch.adjust(logits[start])
+        surveys = iter(survey(logits[readers[0][1] : readers[-1][2]], scope))
+    for branch, start, end in readers:
+        try:
+            if surveys and isinstance(branch, Generation):
+                branch.read_surveyed(next(surveys))
+            else:
+                branch.read(logits[start:end])
+        except RowError as error:
+            branch.error = str(error)
+        except BrokenLogitsError:
+            branch.error = "the model gave no usable logits for this row (NaN, or every token was ruled out)"

@@ -6,7 +6,17 @@ from random import Random
 import numpy as np
 from numpy.typing import NDArray
 
-from jobs.engine.survey import BITS_OF_ONE, BITS_PER_NAT, BLOCK, LOOSENESS, Floats, Survey, block_sums, survey
+from jobs.engine.survey import (
+    BITS_OF_ONE,
+    BITS_PER_NAT,
+    BLOCK,
+    LOOSENESS,
+    Floats,
+    Scope,
+    Survey,
+    block_sums,
+    survey,
+)
 from jobs.request import Sampling
 
 # Below this, a draw is the greedy choice anyway, and the scaled logits would overflow.
@@ -18,27 +28,38 @@ class BrokenLogitsError(Exception):
     """The model gave NaN, or left no token to choose."""
 
 
-def temperature_of(sampling: Sampling) -> float:
-    """0 for a greedy choice."""
-    return 0 if sampling.temperature < _COLDEST or sampling.top_k == 1 else sampling.temperature
+def scope_of(sampling: Sampling) -> Scope:
+    if sampling.temperature < _COLDEST or sampling.top_k == 1:
+        return Scope(0, 0)
+    return Scope(sampling.temperature, sampling.top_k)
 
 
 def choose(logits: Floats, sampling: Sampling, random: Random) -> int:
     """Temperature applies first, then top-k, top-p and min-p. `logits` may be overwritten."""
-    temperature = temperature_of(sampling)
-    best = largest(logits, sampling.top_k) if temperature and 0 < sampling.top_k < len(logits) else None
-    [surveyed] = survey((logits if best is None else logits[best])[None], temperature)
-    token = choose_surveyed(surveyed, sampling, random)
-    return token if best is None else int(best[token])
+    [surveyed] = survey(logits[None], scope_of(sampling))
+    return choose_surveyed(surveyed, sampling, random)
 
 
 def choose_surveyed(surveyed: Survey | None, sampling: Sampling, random: Random) -> int:
-    """Draw from all tokens, and draw again if top-p or min-p would have removed the one drawn."""
     if surveyed is None:
         raise BrokenLogitsError
-    best, bounds, sums = surveyed
-    if sums is None:
-        return best
+    best, bounds, sums, tokens = surveyed
+    place = best if sums is None else _draw_filtered(best, bounds, sums, sampling, random)
+    return place if tokens is None else int(tokens[place])
+
+
+def log_probabilities(logits: Floats) -> Floats:
+    shifted: Floats = logits - logits.max()
+    shifted -= math.log(np.exp(shifted).sum())
+    if math.isnan(shifted[0]):
+        raise BrokenLogitsError
+    return shifted
+
+
+def _draw_filtered(
+    best: int, bounds: Floats, sums: NDArray[np.float64], sampling: Sampling, random: Random
+) -> int:
+    """Draw from all tokens, and draw again if top-p or min-p would have removed the one drawn."""
     bits, tail = bounds.view(np.int32), (1 - sampling.top_p) * sums[-1]
     for _ in range(_DRAWS_FROM_BOUNDS):
         token = _draw(bounds, sums, random)
@@ -56,25 +77,6 @@ def choose_surveyed(surveyed: Survey | None, sampling: Sampling, random: Random)
     # The bounds cannot tell, or the filters remove most of the mass.
     exponents = np.multiply(bits - bits[best], 1 / BITS_PER_NAT, dtype=np.float32, casting="unsafe")
     return _keep_or_redraw(token, np.exp(exponents, out=exponents), sampling, random)
-
-
-def largest(values: Floats, count: int) -> NDArray[np.intp]:
-    """The indices of the `count` largest values, largest first."""
-    peaks = values
-    if len(values) > count * 64:
-        # Each peak is a value, so at least `count` values reach the lowest of the best peaks.
-        peaks = values[: len(values) // 32 * 32].reshape(32, -1).max(axis=0)
-    count = min(count, len(values))
-    candidates = np.flatnonzero(~(values < np.partition(peaks, -count)[-count]))
-    return candidates[np.argsort(-values[candidates], kind="stable")[:count]]
-
-
-def log_probabilities(logits: Floats) -> Floats:
-    shifted: Floats = logits - logits.max()
-    shifted -= math.log(np.exp(shifted).sum())
-    if math.isnan(shifted[0]):
-        raise BrokenLogitsError
-    return shifted
 
 
 def _keep_or_redraw(token: int, weights: Floats, sampling: Sampling, random: Random) -> int:

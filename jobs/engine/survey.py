@@ -19,7 +19,15 @@ BLOCK = 256
 BITS_PER_NAT = 2**23 / math.log(2)
 BITS_OF_ONE = 127 * 2**23
 LOOSENESS = 1.062
+_FOLDS = 32
 _ONES = np.ones(BLOCK, np.float32)
+
+
+class Scope(NamedTuple):
+    """What rows must agree on to be surveyed together. A temperature of 0 is a greedy choice."""
+
+    temperature: float
+    top_k: int
 
 
 class Survey(NamedTuple):
@@ -27,10 +35,17 @@ class Survey(NamedTuple):
     # Each token's bound, and their running sum at the end of each block. A greedy choice needs neither.
     bounds: Floats
     sums: NDArray[np.float64] | None
+    # Under top-k, the tokens that those are about.
+    tokens: NDArray[np.intp] | None
 
 
-def survey(logits: Floats, temperature: float) -> list[Survey | None]:
-    """For each row, or None if it has NaN or no token left. Above temperature 0, `logits` is overwritten."""
+def survey(logits: Floats, scope: Scope) -> list[Survey | None]:
+    """For each row, or None if it has NaN or no token left. Sampling may overwrite `logits`."""
+    temperature, top_k = scope
+    tokens: NDArray[np.intp] | list[None] = [None] * len(logits)
+    if 0 < top_k < logits.shape[1]:
+        tokens = largest(logits, top_k)
+        logits = _along(logits, tokens)
     best = logits.argmax(axis=1).tolist()
     peaks = [logits.item(place) for place in enumerate(best)]
     sums: NDArray[np.float64] | list[None] = [None] * len(logits)
@@ -38,8 +53,25 @@ def survey(logits: Floats, temperature: float) -> list[Survey | None]:
         with np.errstate(invalid="ignore"):
             _to_bounds(logits, peaks, BITS_PER_NAT / temperature)
             sums = block_sums(logits)
-    surveys = zip(peaks, map(Survey, best, logits, sums, strict=True), strict=True)
+    surveys = zip(peaks, map(Survey, best, logits, sums, tokens, strict=True), strict=True)
     return [each if math.isfinite(peak) else None for peak, each in surveys]
+
+
+def largest(values: Floats, count: int) -> NDArray[np.intp]:
+    """For each row, the indices of its `count` largest values, largest first. NaN counts among them."""
+    rows, size = values.shape
+    if size <= count * 2 * _FOLDS:
+        found = _unordered_largest(values, min(count, size))
+    else:
+        # With a row folded, its best lie in the columns that have the best peaks, or in what is left over.
+        width = size // _FOLDS
+        folded = _FOLDS * width
+        columns = _unordered_largest(values[:, :folded].reshape(rows, _FOLDS, width).max(axis=1), count)
+        places = np.empty((rows, _FOLDS * count + size - folded), np.intp)
+        places[:, : _FOLDS * count] = (columns[:, :, None] + np.arange(0, folded, width)).reshape(rows, -1)
+        places[:, _FOLDS * count :] = np.arange(folded, size)
+        found = _along(places, _unordered_largest(_along(values, places), count))
+    return _along(found, np.lexsort((found, -_along(values, found))))
 
 
 def block_sums(weights: Floats) -> NDArray[np.float64]:
@@ -48,6 +80,15 @@ def block_sums(weights: Floats) -> NDArray[np.float64]:
     sums[:, :whole] = weights[:, : whole * BLOCK].reshape(rows, whole, BLOCK) @ _ONES
     sums[:, whole] = weights[:, whole * BLOCK :].sum(axis=1)
     return sums.cumsum(axis=1)
+
+
+def _unordered_largest(values: Floats, count: int) -> NDArray[np.intp]:
+    return values.argpartition(-count, axis=1)[:, -count:]
+
+
+def _along[T: np.generic](values: NDArray[T], places: NDArray[np.intp]) -> NDArray[T]:
+    """np.take_along_axis, in a third of its time."""
+    return values[np.arange(len(values))[:, None], places]
 
 
 def _to_bounds(logits: Floats, peaks: list[float], scale: float) -> None:

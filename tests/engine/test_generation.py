@@ -1,4 +1,5 @@
 import json
+import re
 from collections import Counter
 
 import pytest
@@ -107,6 +108,37 @@ def test_a_seeded_row_does_not_depend_on_its_neighbours(tiny_model):
     together = [each.response for each in answer(tiny_model, *requests, slots=8)]
     assert together[::3] == [answer(tiny_model, request, slots=1)[0].response for request in requests[::3]]
     assert len(set(together)) == 12
+
+
+def test_rows_of_every_kind_share_a_batch(tiny_model):
+    kinds = [
+        {},
+        {"temperature": 1.0, "top_k": 3},
+        {"temperature": 1.0, "top_k": 40},
+        {"temperature": 1.0, "top_k": 3, "logprobs": True},
+        {"temperature": 1.0, "top_k": 3, "constraint": Constraint("regex", "[a-z]{6}")},
+    ]
+    requests = [ask("same", seed=seed, **kind) for kind in kinds for seed in range(3)]
+    together = [each.response for each in answer(tiny_model, *requests, slots=16)]
+    assert together == [answer(tiny_model, request, slots=1)[0].response for request in requests]
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"temperature": 1.0}, {"temperature": 1.0, "top_k": 5}, {"logprobs": True}]
+)
+def test_a_constraint_that_allows_most_tokens_still_forbids_the_rest(tmp_path, settings):
+    model = write_model(tmp_path / "m.gguf", vocabulary=3000)
+    words = Constraint("regex", "[ a-x0-9]{30}")
+    [got] = answer(model, ask("?", words, max_tokens=64, logit_bias={token("y"): 100}, **settings))
+    assert got.error is None
+    assert re.fullmatch(words.source, got.response)
+
+
+def test_a_model_may_reason_before_a_constraint_that_allows_most_tokens(tmp_path):
+    script = [token(each) for each in ("\n", "<think>", "x", "</think>", "y", "<|im_end|>")]
+    model = write_model(tmp_path / "m.gguf", vocabulary=3000, script=script, template=THINKS)
+    [got] = answer(model, ask("?", Constraint("regex", "[ a-z0-9]+")))
+    assert (got.reasoning, got.response, got.error) == ("x", "y", None)
 
 
 def test_equal_requests_are_evaluated_once_and_all_answered(tiny_model):

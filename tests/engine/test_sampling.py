@@ -3,7 +3,8 @@ from random import Random
 import numpy as np
 import pytest
 
-from jobs.engine.sampling import BrokenLogitsError, choose, largest
+from jobs.engine.sampling import BrokenLogitsError, choose
+from jobs.engine.survey import largest
 from jobs.request import Sampling
 
 
@@ -52,11 +53,11 @@ def test_draws_are_exact_where_the_bounds_are_loosest(temperature):
     )
 
 
-@pytest.mark.parametrize("count", [1, 20, 255, 256, 400])
+@pytest.mark.parametrize("count", [1, 20, 312, 313, 30_000])
 def test_the_largest_values_come_in_order(count):
-    values = np.random.default_rng(count).normal(size=150_001).astype(np.float32)
-    values[-1] = 9
-    assert largest(values, count).tolist() == np.argsort(-values, kind="stable")[:count].tolist()
+    values = np.random.default_rng(count).normal(size=(3, 20_001)).astype(np.float32)
+    values[1, -1] = 9
+    assert largest(values, count).tolist() == np.argsort(-values, kind="stable")[:, :count].tolist()
 
 
 @pytest.mark.parametrize("sampling", [Sampling(), Sampling(temperature=1), Sampling(temperature=1, top_k=3)])
