@@ -1,13 +1,15 @@
 """Hands a batch's logits to its branches. llama.cpp's cores are idle meanwhile, so they share the work."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from jobs.engine.generation import Generation
 from jobs.engine.row import Branch
 from jobs.engine.sampling import BrokenLogitsError
-from jobs.engine.survey import Floats, Scope, survey
+from jobs.engine.survey import Floats, Scope, Survey, survey
 from jobs.errors import RowError
 
 # A branch, and where its rows of logits start and end.
@@ -36,39 +38,45 @@ class Reading:
         """A branch that cannot go on gets an `error`."""
         groups = _groups(readers)
         spread = self._pool.map if len(groups) > 1 else map
-        list(spread(partial(_read_group, logits), groups))
+        surveys = list(spread(partial(_survey_or_read, logits), groups))
+        # Not in the threads, where such small steps would only wait for Python's lock.
+        for generation, surveyed in chain.from_iterable(surveys):
+            _attempt(generation, generation.read_surveyed, surveyed)
 
 
 def _groups(readers: list[Reader]) -> list[_Group]:
     groups: list[_Group] = []
     for reader in readers:
         branch, start, _ = reader
-        try:
-            scope = branch.prepare() if isinstance(branch, Generation) else None
-        except RowError as error:
-            branch.error = str(error)
-            continue
-        if not (groups and groups[-1].goes_on_with(scope, start)):
-            groups.append(_Group(scope, []))
-        groups[-1].readers.append(reader)
+        scope = _attempt(branch, branch.prepare) if isinstance(branch, Generation) else None
+        if branch.error is None:
+            if not (groups and groups[-1].goes_on_with(scope, start)):
+                groups.append(_Group(scope, []))
+            groups[-1].readers.append(reader)
     return groups
 
 
-def _read_group(logits: Floats, group: _Group) -> None:
+def _survey_or_read(logits: Floats, group: _Group) -> list[tuple[Generation, Survey | None]]:
+    """The surveys that are left to read."""
     scope, readers = group
-    surveys = None
-    if scope is not None:
-        for branch, start, _ in readers:
-            assert isinstance(branch, Generation)
-            branch.adjust(logits[start])
-        surveys = iter(survey(logits[readers[0][1] : readers[-1][2]], scope))
-    for branch, start, end in readers:
-        try:
-            if surveys and isinstance(branch, Generation):
-                branch.read_surveyed(next(surveys))
-            else:
-                branch.read(logits[start:end])
-        except RowError as error:
-            branch.error = str(error)
-        except BrokenLogitsError:
-            branch.error = "the model gave no usable logits for this row (NaN, or every token was ruled out)"
+    if scope is None:
+        for branch, start, end in readers:
+            _attempt(branch, branch.read, logits[start:end])
+        return []
+    rows = logits[readers[0][1] : readers[-1][2]]
+    generations = [branch for branch, _, _ in readers if isinstance(branch, Generation)]
+    for generation, row in zip(generations, rows, strict=True):
+        generation.adjust(row)
+    return list(zip(generations, survey(rows, scope), strict=True))
+
+
+def _attempt[*Arguments, T](
+    branch: Branch, step: Callable[[*Arguments], T], *arguments: *Arguments
+) -> T | None:
+    try:
+        return step(*arguments)
+    except RowError as error:
+        branch.error = str(error)
+    except BrokenLogitsError:
+        branch.error = "the model gave no usable logits for this row (NaN, or every token was ruled out)"
+    return None
