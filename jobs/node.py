@@ -61,7 +61,7 @@ class Turn:
         content = run.submission(number)
         self._run = run
         self._number = number
-        self._submission = msgspec.convert(content, Submission)
+        self._submission = msgspec.convert(content, Submission, str_keys=True)
         self._settings = self._submission.settings
         self._stop = threading.Event()
         self._name = f"{number}-{secrets.token_hex(3)}"

@@ -41,7 +41,7 @@ def settle(row: PointRow, attempts: list[Attempt]) -> None:
 def _row(run: RunFolder) -> PointRow:
     attempts, numbers = run.attempts(), run.submissions()
     content = run.submission(numbers[-1]) if numbers else run.record
-    settings = msgspec.convert(content["settings"], Settings)
+    settings = msgspec.convert(content["settings"], Settings, str_keys=True)
     row = add_up(attempts) if attempts else PointRow("", model=run.record["model"]["files"]["name"])
     row.point, row.quantisation = run.path.name, run.record["model"]["quantisation"]
     row.input = Path(source["path"]).name if (source := run.record["source"]) else None

@@ -180,3 +180,10 @@ def test_a_terminal_gets_a_progress_bar(tmp_path, tiny_model):
     os.close(ours)
     for part in ("━", "/20 rows", "tokens/s", "left"):
         assert part in shown.decode()
+
+
+def test_a_logit_bias_for_the_whole_run_is_applied_resumed_and_reported(job, cli, out):
+    bias, rows = "task.logit_bias={120:100}", [{"prompt": "a"}, {"prompt": "b"}]
+    for done in job(bias, "limit=1", rows=rows), job(bias), cli("status", "out"), cli("report", "out"):
+        assert done.returncode == 0, done.stderr
+    assert [row["response"] for row in results(out)] == ["x" * 8] * 2
