@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import xxhash
-from msgspec import json
+from msgspec import json, to_builtins
 
 from jobs.cluster.where import allocation
 from jobs.config import compose_settings, expand_sweep
@@ -67,7 +67,7 @@ def read_points(overrides: list[str]) -> tuple[SweepFolder, list[Point]]:
 def _key(settings: Settings, swept: dict[str, str]) -> str:
     defining = {key: value for key, value in asdict(settings).items() if key not in _NOT_A_POINT}
     also = {key: value for key, value in swept.items() if key.partition(".")[0] in _NOT_A_POINT}
-    return xxhash.xxh3_64_hexdigest(json.encode([defining, also], order="sorted"))
+    return xxhash.xxh3_64_hexdigest(json.encode(to_builtins([defining, also], str_keys=True), order="sorted"))
 
 
 def _name(swept: dict[str, str], key: str) -> str:

@@ -134,3 +134,16 @@ def test_swept_text_cannot_leave_the_folder_or_merge_points(tmp_path):
 def test_a_wrong_sweep_is_refused_before_anything_starts(models, overrides, message):
     with pytest.raises(UsageError, match=message):
         read_points(["model.path=a.gguf", "context=64,128", *overrides])
+
+
+def test_a_sweep_takes_a_logit_bias(run, table, tmp_path):
+    write_jsonl(tmp_path / "in.jsonl", [{"prompt": "a"}])
+    run(
+        "-m",
+        "model.path=a.gguf",
+        "input=in.jsonl",
+        "task.logit_bias={120:100}",
+        "task.max_tokens=3,4",
+        "output=sweep",
+    )
+    assert [row["completion_tokens"] for row in table(tmp_path / "sweep")] == [3, 4]
