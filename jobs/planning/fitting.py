@@ -151,7 +151,8 @@ class Fitting:
     def _threads(self, replicas: int, on_host: bool) -> int:
         usual = HOST_THREADS if on_host else FEEDING_THREADS
         cores = usual if self.node.cores is None else max(self.node.cores // replicas, 1)
-        return self.settings.threads or (cores if on_host else min(cores, usual))
+        # Beside a GPU, cores that the job has anyway share the sampling.
+        return self.settings.threads or (cores if on_host else min(cores, HOST_THREADS))
 
     def _replica(self, layout: Layout, index: int, count: int) -> Replica:
         load = layout.load
