@@ -45,7 +45,7 @@ def survey(logits: Floats, scope: Scope) -> list[Survey | None]:
     tokens: NDArray[np.intp] | list[None] = [None] * len(logits)
     if 0 < top_k < logits.shape[1]:
         tokens = largest(logits, top_k)
-        logits = _along(logits, tokens)
+        logits = np.take_along_axis(logits, tokens, axis=1)
     best = logits.argmax(axis=1).tolist()
     peaks = [logits.item(place) for place in enumerate(best)]
     sums: NDArray[np.float64] | list[None] = [None] * len(logits)
@@ -70,8 +70,10 @@ def largest(values: Floats, count: int) -> NDArray[np.intp]:
         places = np.empty((rows, _FOLDS * count + size - folded), np.intp)
         places[:, : _FOLDS * count] = (columns[:, :, None] + np.arange(0, folded, width)).reshape(rows, -1)
         places[:, _FOLDS * count :] = np.arange(folded, size)
-        found = _along(places, _unordered_largest(_along(values, places), count))
-    return _along(found, np.lexsort((found, -_along(values, found))))
+        candidates = np.take_along_axis(values, places, axis=1)
+        found = np.take_along_axis(places, _unordered_largest(candidates, count), axis=1)
+    order = np.lexsort((found, -np.take_along_axis(values, found, axis=1)))
+    return np.take_along_axis(found, order, axis=1)
 
 
 def block_sums(weights: Floats) -> NDArray[np.float64]:
@@ -84,11 +86,6 @@ def block_sums(weights: Floats) -> NDArray[np.float64]:
 
 def _unordered_largest(values: Floats, count: int) -> NDArray[np.intp]:
     return values.argpartition(-count, axis=1)[:, -count:]
-
-
-def _along[T: np.generic](values: NDArray[T], places: NDArray[np.intp]) -> NDArray[T]:
-    """np.take_along_axis, in a third of its time."""
-    return values[np.arange(len(values))[:, None], places]
 
 
 def _to_bounds(logits: Floats, peaks: list[float], scale: float) -> None:
