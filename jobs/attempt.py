@@ -48,6 +48,7 @@ class Attempt(Struct, omit_defaults=True):
     split: list[int] = []
     context: int | None = None
     slots: int | None = None
+    lanes: int | None = None
     cache_tokens: int | None = None
     kv_type: str | None = None
     threads: int | None = None

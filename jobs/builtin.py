@@ -54,7 +54,7 @@ class Workload:
         if replica.embeddings:
             return replica.slots
         room = (replica.cache_tokens - self.shared_tokens) // (self.tokens - self.shared_tokens)
-        return max(1, min(replica.slots, room))
+        return replica.lanes * max(1, min(replica.slots, room))
 
 
 def check(settings: Settings) -> None:

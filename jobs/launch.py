@@ -1,6 +1,7 @@
 """Starts what a command asks for: on this machine, or as Slurm jobs."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +24,7 @@ lazy from jobs import node, status
 lazy from jobs.cluster import arrays, submit, tidying
 lazy from jobs.cluster.commands import SlurmError
 lazy from jobs.estimating.limit import with_time_limit
+lazy from jobs.planning.discovery import local_devices
 lazy from jobs.planning.node import check_build
 lazy from jobs.planning.planner import make_plan
 
@@ -37,9 +39,13 @@ def launch(intent: Intent) -> RunFolder:
     run = intent.open_folder() if intent.exists else None
     if run and is_complete(run, settings):
         return run
-    demand = measure_demand(settings, intent.files, intent.source)
     if uses_slurm(settings):
-        return _submit(intent, demand)
+        return _submit(intent, measure_demand(settings, intent.files, intent.source))
+    with ThreadPoolExecutor() as pool:
+        if intent.source:
+            # CUDA is slow to start, and what it says is remembered. An error comes again when we plan.
+            pool.submit(local_devices, settings)
+        demand = measure_demand(settings, intent.files, intent.source)
     return _work_here(intent, demand, run)
 
 

@@ -47,7 +47,7 @@ def replay(model: Path, calls: Path) -> float:
     with calls.open("rb") as file:
         _, [replica] = pickle.load(file)
         with closing(load(ModelFiles(model.stem, (str(model),)), replica)) as loaded:
-            context = Context(loaded.context)
+            context = Context(loaded.contexts[0])
             with suppress(EOFError):
                 while True:
                     name, arguments = pickle.load(file)

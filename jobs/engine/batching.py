@@ -1,9 +1,9 @@
 """Continuous batching: runs the scheduler's steps on a context, and hands logits to their branches."""
 
 import sys
-import time
 from dataclasses import replace
 
+from jobs.clock import SharedClock
 from jobs.engine.messages import Counts
 from jobs.engine.reading import Reader, Reading
 from jobs.engine.row import Branch, Row
@@ -13,7 +13,10 @@ lazy from jobs.llama.vision import Vision
 
 
 class Batching:
-    def __init__(self, context: Context, limits: Limits, vision: Vision | None = None) -> None:
+    def __init__(
+        self, context: Context, limits: Limits, vision: Vision | None = None, clock: SharedClock | None = None
+    ) -> None:
+        self._clock = clock or SharedClock()
         self._vision = vision
         self.counts = Counts()
         self._context = context
@@ -26,6 +29,10 @@ class Batching:
     def busy(self) -> bool:
         return bool(self._finished) or self._scheduler.busy
 
+    @property
+    def wanted_slots(self) -> int:
+        return len(self._owners)
+
     def add(self, row: Row) -> None:
         if not row.unfinished:
             self._finished.append(row)
@@ -37,13 +44,13 @@ class Batching:
     def step(self) -> list[Row]:
         """Evaluate one batch, and return the rows that it finished."""
         if self._scheduler.busy:
-            started, inside = time.perf_counter(), self._context.evaluate_seconds
+            started, inside = self._clock.start(), self._context.evaluate_seconds
             step = self._scheduler.step()
             try:
                 self._evaluate(step)
             except CacheFullError:
                 self._retreat()
-            seconds = time.perf_counter() - started
+            seconds = self._clock.stop(started)
             self.counts.evaluate_seconds += self._context.evaluate_seconds - inside
             if step.is_prompt:
                 self.counts.prompt_seconds += seconds

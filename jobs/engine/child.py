@@ -5,21 +5,22 @@ import resource
 import signal
 import sys
 import threading
-import time
 import traceback
 from array import array
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 
 import msgspec
 
+from jobs.clock import SharedClock
 from jobs.cluster.signals import STOP_SIGNALS
 from jobs.engine.batching import Batching
 from jobs.engine.embedding import Embedding
 from jobs.engine.intake import Intake
-from jobs.engine.messages import Counts, Ready, Refused, Reply, Report, Setup, Submit
-from jobs.engine.row import Row
+from jobs.engine.lanes import Lane, Lanes
+from jobs.engine.messages import Ready, Refused, Reply, Report, Setup, Submit
 from jobs.engine.scheduler import Limits
 from jobs.errors import JobError
 from jobs.llama import blas, library
@@ -28,8 +29,6 @@ from jobs.llama.loading import load
 from jobs.llama.vocabulary import Vocabulary
 from jobs.planning.replica import Replica
 lazy from jobs.llama.vision import Vision
-
-_REPORT_SECONDS = 0.25
 
 
 def main() -> None:
@@ -45,15 +44,19 @@ def main() -> None:
     submits: SimpleQueue[bytes] = SimpleQueue()
     _keep_doing(lambda: submits.put(parent.recv_bytes()))
 
+    saying = threading.Lock()
+
     def say(reply: Reply) -> None:
-        parent.send_bytes(msgspec.msgpack.encode(reply))
+        with saying:
+            parent.send_bytes(msgspec.msgpack.encode(reply))
 
     library.start(echo=True)
     try:
         loaded = load(setup.files, setup.replica, lambda _: say(Report()))
-        context = Context(loaded.context)
+        evaluating = SharedClock()
+        contexts = [Context(pointer, evaluating) for pointer in loaded.contexts]
         vision = Vision(setup.files.mmproj, loaded, setup.replica) if setup.files.mmproj else None
-        if setup.replica.embeddings and not context.pools:
+        if setup.replica.embeddings and not contexts[0].pools:
             raise JobError("this model has no pooling, so it gives no embeddings; use an embedding model")
     except JobError as error:
         say(Refused(str(error)))
@@ -62,14 +65,22 @@ def main() -> None:
         Vocabulary(loaded.vocab), setup.replica, setup.reproducible, vision.see if vision else None
     )
     if setup.prove or setup.replica.devices:
-        _warm_up(context, setup.replica)
+        for context in contexts:
+            _warm_up(context, setup.replica)
     say(Ready(loaded.allocation))
 
-    ready: SimpleQueue[tuple[list[Row], Report]] = SimpleQueue()
-    _keep_doing(lambda: ready.put(intake.rows(msgspec.msgpack.decode(submits.get(), type=Submit))))
-    limits = limits_of(setup)
-    loop = Embedding(context, limits) if setup.replica.embeddings else Batching(context, limits, vision)
-    _serve(loop, ready, say)
+    limits, stepping = limits_of(setup), SharedClock()
+
+    def lane(context: Context) -> Lane:
+        if setup.replica.embeddings:
+            return Embedding(context, limits)
+        return Batching(context, limits, vision, stepping)
+
+    lanes = Lanes(setup.replica, say)
+    _keep_doing(lambda: lanes.deal(*intake.rows(msgspec.msgpack.decode(submits.get(), type=Submit))))
+    for context in contexts[1:]:
+        _keep_doing(partial(lanes.drive, lane(context)))
+    lanes.drive(lane(contexts[0]))
 
 
 def limits_of(setup: Setup) -> Limits:
@@ -85,22 +96,6 @@ def limits_of(setup: Setup) -> Limits:
         slow_sizes=blas.SLOW_SIZES if replica.blas else range(0),
         even_runs=not replica.devices,
     )
-
-
-def _serve(
-    loop: Batching | Embedding, ready: SimpleQueue[tuple[list[Row], Report]], say: Callable[[Reply], None]
-) -> None:
-    reported = time.monotonic()
-    while True:
-        while not (loop.busy and ready.empty()):
-            rows, report = ready.get()
-            say(report)
-            for row in rows:
-                loop.add(row)
-        answers = [answer for row in loop.step() for answer in row.answers()]
-        if answers or time.monotonic() - reported > _REPORT_SECONDS:
-            say(Report(answers, counts=loop.counts))
-            loop.counts, reported = Counts(), time.monotonic()
 
 
 def _warm_up(context: Context, replica: Replica) -> None:

@@ -26,6 +26,10 @@ class Embedding:
     def busy(self) -> bool:
         return bool(self._queue)
 
+    @property
+    def wanted_slots(self) -> int:
+        return len(self._queue)
+
     def add(self, row: Row) -> None:
         self._queue.append(row)
 

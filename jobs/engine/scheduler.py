@@ -39,6 +39,8 @@ class Sequence:
     # Logits are wanted at this position and after it.
     first_output: int
     prompt_length: int
+    # A beginning that sequences still to come are known to share.
+    stem: int = 0
 
     # The tokens that it found evaluated for an earlier sequence.
     cached: int = 0
@@ -68,6 +70,11 @@ def common_length(first: array[int], second: array[int], limit: int) -> int:
     differs = np.frombuffer(first, np.int32, limit) != np.frombuffer(second, np.int32, limit)
     index = int(differs.argmax())
     return index if differs[index] else limit
+
+
+def wave_size(slots: int) -> int:
+    """Waiting for this many free slots makes fewer and fuller prompt batches."""
+    return max(1, slots // 8)
 
 
 class Scheduler:
@@ -152,8 +159,7 @@ class Scheduler:
         return runs
 
     def _admit_wave(self) -> None:
-        # Waiting for several free slots makes fewer and fuller prompt batches.
-        wave = min(len(self._queue), max(1, self.limits.slots // 8))
+        wave = min(len(self._queue), wave_size(self.limits.slots))
         if not (self._prefixes or self._prompting) and self.limits.slots - len(self._running) < wave:
             return
         while self._queue and len(self._running) < self.limits.slots and self._admit(self._queue[0]):
@@ -184,7 +190,7 @@ class Scheduler:
         upcoming = iter(self._queue)
         sequence = next(upcoming)
         # Shared with the one before, yet not on the path: it arrived after that one had started.
-        points = {sequence.common}
+        points = {sequence.common, sequence.stem}
         shared = sequence.first_output
         for later in upcoming:
             shared = min(shared, later.common)

@@ -73,7 +73,7 @@ class Engine:
 
     @property
     def appetite(self) -> int:
-        return 2 * self.replica.slots
+        return 2 * self.replica.total_slots
 
     def start(self) -> None:
         setup = Setup(self._files, self.replica, self.options.reproducible, prove=self.restarts > 0)

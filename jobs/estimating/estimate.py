@@ -153,7 +153,8 @@ def _scaled(attempts: list[Attempt], tried: Size, size: Size, common_tokens: int
         prompt_tokens=common_tokens + own_tokens * size.unshared_bytes / tried.unshared_bytes,
         output_tokens=generated * size.most_output_tokens / max(tried.most_output_tokens, 1),
         tail_steps=max(
-            max(0, each.generation_steps - each.generated_tokens / (each.slots or 1)) for each in attempts
+            max(0, each.generation_steps - each.generated_tokens * (each.lanes or 1) / (each.slots or 1))
+            for each in attempts
         ),
         other_seconds=waited,
     )

@@ -54,7 +54,7 @@ def catalogue_speed(header: Header, replica: Replica) -> Speed:
     # A batch reaches more experts than one row does.
     reached = 1 - (1 - used) ** replica.slots
     read = sum(each.bytes * (reached if "_exps" in each.name else 1) for each in header.tensors)
-    read += sum(share.kv_bytes for share in (*replica.devices, replica.host) if share) / 2
+    read += sum(share.kv_bytes for share in (*replica.devices, replica.host) if share) / replica.lanes / 2
 
     known, total = cards(), max(replica.total_layers, 1)
     on_host = max(1 - replica.gpu_layers / total, replica.host_expert_layers / total)

@@ -1,7 +1,6 @@
 """Evaluates batches on a llama.cpp context, whose sequences we call slots."""
 
 import ctypes
-import time
 from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,6 +9,8 @@ from typing import Any
 import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
+
+from jobs.clock import SharedClock
 
 type Floats = NDArray[np.float32]
 # A slot, its next tokens, and how many of the last of them need logits.
@@ -21,7 +22,8 @@ class CacheFullError(Exception):
 
 
 class Context:
-    def __init__(self, pointer: Any) -> None:
+    def __init__(self, pointer: Any, clock: SharedClock | None = None) -> None:
+        self._clock = clock or SharedClock()
         self.pointer = pointer
         self.evaluate_seconds = 0.0
         self.threads: int = llama_cpp.llama_n_threads(pointer)
@@ -90,10 +92,10 @@ class Context:
 
     @contextmanager
     def timed(self) -> Iterator[None]:
-        started = time.perf_counter()
+        started = self._clock.start()
         yield
         llama_cpp.llama_synchronize(self.pointer)
-        self.evaluate_seconds += time.perf_counter() - started
+        self.evaluate_seconds += self._clock.stop(started)
 
     def _evaluate(self, runs: Iterable[Run]) -> int:
         tokens = array("i")

@@ -42,7 +42,8 @@ class Loaded:
     """Raw pointers for the binding's low-level functions."""
 
     model: Any
-    context: Any
+    # One for each lane.
+    contexts: list[Any]
     vocab: Any
     # ggml's handles of the replica's devices. A projector belongs on the first.
     devices: list[int]
@@ -77,13 +78,15 @@ def load(
         owned.callback(llama_cpp.llama_model_free, model)
         # Adapters allocate even in a dry run. The model frees them.
         adapters = [] if dry else [_open_adapter(model, path) for path in files.loras]
-        context = open_context(model, context_parameters(replica))
-        owned.callback(llama_cpp.llama_free, context)
-        if adapters:
-            _apply_adapters(context, adapters)
+        contexts = []
+        for _ in range(replica.lanes):
+            contexts.append(context := open_context(model, context_parameters(replica)))
+            owned.callback(llama_cpp.llama_free, context)
+            if adapters:
+                _apply_adapters(context, adapters)
         allocation = read_allocation("".join(log), [device_names(device) for device in devices])
         vocab = llama_cpp.llama_model_get_vocab(model)
-        return Loaded(model, context, vocab, devices, allocation, owned.pop_all())
+        return Loaded(model, contexts, vocab, devices, allocation, owned.pop_all())
 
 
 def load_vocabulary(files: ModelFiles) -> Any:

@@ -10,6 +10,7 @@ WIDE_SLOTS = 128
 CPU_SLOTS = 32
 # On the CPU, prompts that share a beginning each pass over every cell in use, so more slots slow them.
 PROMPT_BOUND_SLOTS = 24
+MOST_LANES = 3
 BATCH_TOKENS = 512
 GPU_EMBEDDING_BATCH_TOKENS = 2048
 # llama.cpp's limit, and the step to which it rounds a cache up.

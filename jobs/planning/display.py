@@ -27,8 +27,12 @@ def summary(replica: Replica) -> str:
     """One line, for a log."""
     places = ", ".join(f"{share.layers} on GPU {share.index} ({share.card})" for share in replica.devices)
     layers = f"{replica.gpu_layers} of {replica.total_layers} layers, {places}" if places else "on the CPU"
-    slots, threads = _count(replica.slots, "slot"), _count(replica.threads, "thread")
+    slots, threads = _slots(replica), _count(replica.threads, "thread")
     return f"{layers}{' with BLAS' * replica.blas}; {slots}, context {replica.context}, {threads}"
+
+
+def _slots(replica: Replica) -> str:
+    return _count(replica.total_slots, "slot") + f" in {replica.lanes} lanes" * (replica.lanes > 1)
 
 
 def _look(replica: Replica) -> object:
@@ -51,8 +55,8 @@ def _replicas(alike: list[Replica]) -> list[str]:
     width = max(map(len, labels))
     legend = "".join(f"{f'{mark} {column}':>11}" for mark, column in zip(MARKS, COLUMNS, strict=True))
     return [
-        f"{title}: {layers}{_count(replica.slots, 'slot')}, context {replica.context:,}, "
-        f"{replica.kv_type} cache of {replica.cache_tokens:,} tokens",
+        f"{title}: {layers}{_slots(replica)}, context {replica.context:,}, "
+        f"{replica.kv_type} cache of {replica.lanes * replica.cache_tokens:,} tokens",
         f"  {'':{width}}  layers  {'':{BAR_WIDTH}}{legend}",
         *(f"  {label:{width}}  {_row(share)}" for label, (_, share) in zip(labels, rows, strict=True)),
     ]

@@ -4,19 +4,19 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from jobs.planning.batch import BATCH_TOKENS, Batching
+from jobs.planning.batch import BATCH_TOKENS, MOST_LANES, WIDE_SLOTS, Batching
 from jobs.planning.bisection import greatest
 from jobs.planning.catalogue import describe_cards
-from jobs.planning.device import Device
+from jobs.planning.device import RESERVE_BYTES, Device
 from jobs.planning.footprint import Footprint
 from jobs.planning.placement import Load, by_shares
-from jobs.planning.plan import CPU_REPLICA_BYTES, size_text
+from jobs.planning.plan import CPU_REPLICA_BYTES, GPU_REPLICA_BYTES, size_text
 from jobs.planning.replica import Demand, Replica
 from jobs.planning.search import Group, Layout, Search
 from jobs.planning.sizes import ModelSizes
 from jobs.settings import Settings
 
-# The threads that a job asks for: where the host computes, and where it only feeds a GPU.
+# The threads that a job asks for: where the host computes, and where it only feeds a GPU's one lane.
 HOST_THREADS = 8
 FEEDING_THREADS = 2
 # On the host, a third of the cache's size stays free for the rest of the job and the machine.
@@ -148,17 +148,39 @@ class Fitting:
         fewest = self.batching.fewest_slots
         return greatest(if_it_fits, fewest + 1, self.batching.most_slots) or fewest
 
-    def _threads(self, replicas: int, on_host: bool) -> int:
-        usual = HOST_THREADS if on_host else FEEDING_THREADS
+    def _threads(self, replicas: int, on_host: bool, lanes: int = 1) -> int:
+        usual = HOST_THREADS if on_host else FEEDING_THREADS + lanes - 1
         cores = usual if self.node.cores is None else max(self.node.cores // replicas, 1)
         # Beside a GPU, cores that the job has anyway share the sampling.
         return self.settings.threads or (cores if on_host else min(cores, HOST_THREADS))
 
+    def _lanes(self, layout: Layout, replicas: int) -> int:
+        """As many as the rows fill and the cores feed, in what memory a full batch leaves on one GPU."""
+        settings, load, demand = self.settings, layout.load, self.demand
+        if len(layout.split) != 1 or load.spills or layout.slots < WIDE_SLOTS:
+            return 1
+        if settings.slots or settings.reproducible or demand.embeddings or self.sizes.weights.projector_bytes:
+            return 1
+        [(device, _)] = layout.split
+
+        def if_they_fit(lanes: int) -> int | None:
+            wider = Load(load.footprint.with_lanes(lanes))
+            # Each lane has its own scratch pool.
+            fits = wider.least_bytes + (lanes - 1) * RESERVE_BYTES <= device.room_bytes
+            return lanes if fits and replicas * wider.host_share(0).used_bytes <= host_bytes else None
+
+        host_bytes = (self.node.memory_bytes or math.inf) - replicas * GPU_REPLICA_BYTES
+        filled = demand.rows * demand.branches // (replicas * layout.slots)
+        most = min(MOST_LANES, filled, self._threads(replicas, on_host=False, lanes=MOST_LANES))
+        return greatest(if_they_fit, 2, most) or 1
+
     def _replica(self, layout: Layout, index: int, count: int) -> Replica:
-        load = layout.load
+        lanes = self._lanes(layout, count)
+        load = replace(layout.load, footprint=layout.load.footprint.with_lanes(lanes))
         return replace(
             self.batching.replica(layout.slots),
-            threads=self._threads(count, load.spills),
+            lanes=lanes,
+            threads=self._threads(count, load.spills, lanes),
             devices=load.shares(layout.split),
             index=index,
             gpu_layers=load.gpu_layers,

@@ -41,6 +41,11 @@ class Footprint:
     def layers(self) -> int:
         return len(self.kv)
 
+    def with_lanes(self, lanes: int) -> Footprint:
+        buffers = self.compute_bytes, self.split_bytes, self.host_compute_bytes
+        kv = tuple(lanes * size for size in self.kv)
+        return Footprint(self.weights, kv, *(lanes * size for size in buffers))
+
 
 def weigh(tensors: Iterable[Tensor], layers: int, tied_bytes: int = 0, projector_bytes: int = 0) -> Weights:
     """Sort a model's and its adapters' tensors into `layers` layers and an output layer."""

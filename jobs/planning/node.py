@@ -26,6 +26,7 @@ from jobs.settings import Settings
 
 MAX_FAILURES = 6
 MAX_DRY_RUNS = 4
+TIGHT_SHARE = 0.5
 # The shares of a failed allocation to try next: a long step, or a shorter one if nothing fits after that.
 RETREATS = (0.8, 0.9, 0.97)
 
@@ -115,13 +116,17 @@ class NodePlan:
                 planned = plan_on(self._node, self._settings, self._files, demand).require_fit().replicas
             except UsageError as error:
                 raise WorkerError(str(error), "does_not_fit", repeats=True) from None
-            if not self._node.devices:
+            if not any(map(self._is_tight, _shares(planned))):
                 return list(planned)
             with ThreadPoolExecutor() as pool:
                 measured = list(pool.map(self._dry_run, planned))
             if not sum(map(self._learn, _shares(planned), _shares(measured), strict=True)):
                 break
         return measured
+
+    def _is_tight(self, share: DeviceShare) -> bool:
+        """Otherwise a dry run, which takes a start of CUDA, would change nothing."""
+        return share.used_bytes > TIGHT_SHARE * self._node.devices[share.index].room_bytes
 
     def _dry_run(self, replica: Replica) -> Replica:
         """The replica with its compute buffers as the real devices would size them."""
@@ -152,7 +157,7 @@ class NodePlan:
         }
         devices = [device for device in self._node.devices if device.index not in others]
         demand = self._demands[replica.index]
-        demand = replace(demand, rows=max(replica.slots // demand.branches, 1))
+        demand = replace(demand, rows=max(replica.total_slots // demand.branches, 1))
         settings = replace(self._settings, replicas=1, threads=replica.threads)
         with open_sizes(self._files) as sizes:
             yield Fitting(settings, sizes, demand, Node(devices, None, self._host_bytes[replica.index]))

@@ -42,7 +42,10 @@ class DeviceShare:
 
 @dataclass(frozen=True)
 class Replica:
-    """One loaded copy of the model. Its KV cache is unified: all sequences draw on one pool of cells."""
+    """One loaded copy of the model. Slots, sequences, cache and batch are those of each of its lanes.
+
+    A lane's KV cache is unified: all its sequences draw on one pool of cells.
+    """
 
     # Rows that generate at once.
     slots: int
@@ -53,6 +56,8 @@ class Replica:
     cache_tokens: int
     threads: int
     batch_tokens: int = 512
+    # llama.cpp's contexts, which share the weights and run side by side.
+    lanes: int = 1
     kv_type: str = "f16"
     embeddings: bool = False
     # Large batches go to llama.cpp's BLAS backend. Only on the CPU.
@@ -70,6 +75,10 @@ class Replica:
     # The part of the first device's weights that is the vision projector.
     projector_bytes: int = 0
     host: DeviceShare | None = None
+
+    @property
+    def total_slots(self) -> int:
+        return self.lanes * self.slots
 
     @property
     def outputs(self) -> int:

@@ -26,7 +26,7 @@ limits = st.builds(
 )
 
 
-def simulate(rows, limits, chunk_rows=None):
+def simulate(rows, limits, chunk_rows=None, stem=0):
     """Run to the end, checking each step. Returns how many prompt tokens were evaluated."""
     scheduler, wanted, cells = Scheduler(limits), {}, count()
     chunks = list(batched(rows, chunk_rows or len(rows), strict=False))
@@ -35,6 +35,7 @@ def simulate(rows, limits, chunk_rows=None):
     while chunks or scheduler.busy:
         for prompt, budget, length in chunks.pop(0) if chunks else ():
             sequence = Sequence(array("i", prompt), len(prompt) + budget, len(prompt) - 1, len(prompt))
+            sequence.stem = min(stem, sequence.first_output)
             wanted[sequence] = len(prompt) + min(budget, length)
             scheduler.add(sequence)
         step = scheduler.step()
@@ -62,9 +63,9 @@ def simulate(rows, limits, chunk_rows=None):
 
 
 @settings(max_examples=400)
-@given(rows, limits, st.integers(1, 30), st.booleans())
-def test_every_row_finishes_on_its_own_tokens_within_the_limits(rows, limits, chunk_rows, in_order):
-    simulate(sorted(rows) if in_order else rows, limits, chunk_rows)
+@given(rows, limits, st.integers(1, 30), st.booleans(), st.integers(0, 4))
+def test_every_row_finishes_on_its_own_tokens_within_the_limits(rows, limits, chunk_rows, in_order, stem):
+    simulate(sorted(rows) if in_order else rows, limits, chunk_rows, stem)
 
 
 @settings(max_examples=300)
@@ -125,3 +126,8 @@ def test_a_batch_has_no_slow_size_and_serves_the_first_in_line(shape, wanted, ba
 def test_a_prefix_outlives_the_chunk_that_brought_it():
     rows = [([1] * 50 + [token, 0], 0, 0) for token in range(2, 42)]
     assert simulate(rows, Limits(4, 8, 256, 64, 8), chunk_rows=5) == 50 + 2 * 40
+
+
+def test_a_stem_is_evaluated_once_though_the_first_rows_share_more():
+    rows = [([1] * 50 + [group, row], 0, 0) for group in range(2, 6) for row in range(2)]
+    assert simulate(rows, Limits(4, 8, 256, 64, 8), chunk_rows=2, stem=50) == 50 + 4 + 8

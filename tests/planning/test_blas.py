@@ -46,7 +46,7 @@ def predictions(path, tokens, with_blas):
     replica = Replica(1, 1, 256, 256, threads=2, blas=with_blas)
     with closing(load(ModelFiles("test", (str(path),)), replica)) as loaded:
         text = array("i", Vocabulary(loaded.vocab).tokenize(" ".join(docstrings()[:20])))
-        logits = Context(loaded.context).decode([(0, text[:tokens], min(tokens, 32))])
+        logits = Context(loaded.contexts[0]).decode([(0, text[:tokens], min(tokens, 32))])
         return np.array([log_probabilities(row) for row in logits])
 
 

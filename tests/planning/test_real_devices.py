@@ -158,6 +158,25 @@ def test_two_replicas_on_devices_of_their_own_share_one_input(servers, tiny_mode
     assert {row["attempt"] for row in results} == {attempt["attempt"] for attempt in attempts}
 
 
+def test_lanes_answer_as_one_cache_does_and_keep_sharing_prefixes(servers, tiny_model, run):
+    prompts = [f"{'Read this. ' * 6}{number // 8} {'is a text. ' * 4}{number}?" for number in range(800)]
+    settings = ["gpus=a40", "threads=2", "task.logprobs=true"]
+    alone, (one,) = run(tiny_model, "alone", *settings, "slots=128", prompts=prompts, max_tokens=4)
+    results, (two,) = run(tiny_model, "lanes", *settings, prompts=prompts, max_tokens=4)
+    assert [(each["lanes"], each["slots"], each["restarts"]) for each in (one, two)] == [
+        (1, 128, 0),
+        (2, 256, 0),
+    ]
+    for ours, theirs in zip(results, alone, strict=True):
+        assert ours["logprobs"][0]["logprob"] == pytest.approx(theirs["logprobs"][0]["logprob"], abs=0.02)
+    assert sum(a["response"] == b["response"] for a, b in zip(results, alone, strict=True)) > 760
+    assert two["evaluated_prompt_tokens"] < 1.03 * one["evaluated_prompt_tokens"]
+    assert two["evaluate_seconds"] <= two["prompt_seconds"] + two["generation_seconds"]
+    assert two["devices"][0]["actual_kv_bytes"] == pytest.approx(
+        two["devices"][0]["planned_kv_bytes"], rel=0.01
+    )
+
+
 def test_a_device_that_refuses_an_allocation_leads_to_a_second_plan_that_works(
     servers, smollm, run, tmp_path
 ):

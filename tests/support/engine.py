@@ -40,7 +40,7 @@ def evaluate(model, requests, slots=4, spare=4, context=512, cache_tokens=2048, 
     with closing(load(files, replica)) as loaded:
         intake = Intake(Vocabulary(loaded.vocab), replica, alone)
         rows, report = intake.rows(Submit(encoded, Wording(read_header(files).chat_template, DATE), context))
-        loop = Batching(Context(loaded.context), limits_of(Setup(files, replica, alone)))
+        loop = Batching(Context(loaded.contexts[0]), limits_of(Setup(files, replica, alone)))
         for row in rows:
             loop.add(row)
         answers = list(report.answers)
