@@ -27,6 +27,7 @@ from jobs.engine.scheduler import common_length
 from jobs.llama import blas
 from jobs.models.files import ModelFiles
 from jobs.models.locate import obtain
+from jobs.planning.discovery import local_devices
 from jobs.request import Request
 from jobs.settings import Settings
 from scripts import contenders, workloads
@@ -44,6 +45,12 @@ BEST_KNOWN = {
     "docqa": ServerSettings(8),
     "extract": ServerSettings(128, unified=True, prompt_cache=False, backend_sampling=True, blas=True),
     "write": ServerSettings(32, unified=True),
+}
+BEST_KNOWN_ON_GPU = {
+    "label": ServerSettings(16, prompt_cache=False, batch_tokens=2048),
+    "docqa": ServerSettings(32, batch_tokens=2048),
+    "extract": ServerSettings(64, unified=True, prompt_cache=False, batch_tokens=2048),
+    "write": ServerSettings(64, unified=True, prompt_cache=False, batch_tokens=2048, backend_sampling=True),
 }
 MOST_SLOTS = 256
 MOST_BATCH_TOKENS = 4096
@@ -122,7 +129,8 @@ def report(job: Job, trie: int, outcomes: Outcomes, labels: dict[str, str]) -> d
         if rounds is ours:
             busy = median((each.evaluate_seconds or 0) / (each.run_seconds or 1) for each in ours)
             cells[0] += f": {len(bodies)} rows, {duplicates} duplicates"
-            cells += [f"{busy:.1%} evaluating", ""]
+            used = [each.utilisation_percent for each in ours if each.utilisation_percent is not None]
+            cells += [f"{busy:.1%} evaluating" + (f", GPU {spread(used, 0)}% busy" if used else ""), ""]
         else:
             ratios[name] = [theirs.seconds / our.seconds for theirs, our in zip(rounds, ours, strict=True)]
             cells += [spread(ratios[name]), agreement(job, ours[-1], last)]
@@ -146,6 +154,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     model = Path(obtain(compose_settings([f"model={options.model}"])).shards[0])
+    known = BEST_KNOWN_ON_GPU if local_devices(Settings()) else BEST_KNOWN
 
     print("| workload | contender | seconds | our lead | same answers | prompt tokens (÷ trie) | generated |")
     print("|---" * 7 + "|")
@@ -159,7 +168,7 @@ def main() -> None:
                 if peer in UNTUNED:
                     runners[peer] = UNTUNED[peer]
                     continue
-                best, sort = BEST_KNOWN[name], peer == "sorted"
+                best, sort = known[name], peer == "sorted"
                 best = replace(best, slots=options.slots or best.slots)
                 best = search(job, best, sort) if options.search else best
                 runners[peer] = partial(contenders.server, settings=best, sort=sort)

@@ -17,7 +17,7 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
-from jobs.hardware.limits import usable_cores
+from jobs.hardware.limits import available_memory_bytes, usable_cores
 from jobs.llama import blas
 
 type Body = dict[str, Any]
@@ -57,6 +57,8 @@ class Outcome:
     evaluated_prompt_tokens: int | None = None
     evaluate_seconds: float | None = None
     run_seconds: float | None = None
+    # Of our first GPU.
+    utilisation_percent: float | None = None
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,7 @@ def ours(job: Job, *overrides: str) -> Outcome:
         sum(attempt["evaluated_prompt_tokens"] for attempt in attempts),
         sum(attempt["evaluate_seconds"] for attempt in attempts) / len(attempts),
         sum(attempt["run_seconds"] for attempt in attempts) / len(attempts),
+        next((use["utilisation_percent"] for use in attempts[0]["devices"]), None),
     )
 
 
@@ -131,6 +134,9 @@ def ask_server(
     port, started = _free_port(), time.perf_counter()
     command = ["llama-server", "-m", str(job.model), "--port", str(port), "-t", str(usable_cores())]
     command += ["-c", str(job.context * settings.slots), "-ngl", "999", "--fit", "off"]
+    if settings.prompt_cache:
+        # Its own limit, 8 GiB, holds few prompts of a large model.
+        command += ["--cache-ram", str(available_memory_bytes() // 2 // 2**20)]
     command += [*settings.flags(), *flags]
     with _serving(command, port, "/health", llama_environment(settings.blas)):
         replies = _ask_all(lambda body: _post(port, path, body), bodies, settings.slots)
