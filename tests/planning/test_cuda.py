@@ -14,11 +14,13 @@ import pytest
 from jobs.hardware.gpus import list_gpus, nvml
 from jobs.llama import build, probe
 from jobs.models.files import ModelFiles
+from jobs.planning.batch import MOST_LANES
 from jobs.planning.node import NodePlan
 from jobs.planning.planner import local_devices
 from jobs.planning.replica import Demand
 from jobs.settings import Settings
 from tests.support import sparse_models as sparse
+from tests.support.runs import attempts, results, write_rows
 
 pytestmark = [
     pytest.mark.gpu,
@@ -58,6 +60,19 @@ def test_a_run_is_wholly_on_the_gpu_as_planned(run, smollm):
     assert attempt["split"] == [31]
     assert attempt["driver"]
     assert_as_planned(attempt)
+
+
+def test_lanes_answer_as_one_cache_does(cli, smollm, tmp_path):
+    rows = [{"prompt": f"Repeat this number: {number * 37}"} for number in range(1200)]
+    common = [f"model.path={smollm}", f"input={write_rows(tmp_path / 'rows.jsonl', rows)}", "replicas=1"]
+    common += ["task.max_tokens=12", "task.temperature=0", "cluster.mode=local", "threads=4"]
+    for name, slots in ("alone", 128), ("lanes", "null"):
+        assert cli("run", *common, f"slots={slots}", f"output={name}").returncode == 0
+    [attempt] = attempts(tmp_path / "lanes")
+    assert (attempt["lanes"], attempt["restarts"]) == (MOST_LANES, 0)
+    pairs = zip(results(tmp_path / "alone"), results(tmp_path / "lanes"), strict=True)
+    # Each answer holds its row's own number. A near tie may fall either way.
+    assert sum(alone["response"] == dealt["response"] for alone, dealt in pairs) > 0.7 * len(rows)
 
 
 def test_a_model_that_fills_the_gpu_loads_at_the_first_try(run, tmp_path):
