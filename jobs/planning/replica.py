@@ -56,12 +56,12 @@ class Replica:
     cache_tokens: int
     threads: int
     batch_tokens: int = 512
-    # llama.cpp's contexts, which share the weights and run side by side.
-    lanes: int = 1
     kv_type: str = "f16"
     embeddings: bool = False
     # Large batches go to llama.cpp's BLAS backend. Only on the CPU.
     blas: bool = False
+    # llama.cpp's contexts, which share the weights and run side by side.
+    lanes: int = 1
     # In the order of the layers. With none, the replica runs on the CPU.
     devices: tuple[DeviceShare, ...] = ()
 
