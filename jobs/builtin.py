@@ -18,7 +18,7 @@ GPU_TOKENS = (512, 128)
 CPU_TOKENS = (96, 32)
 # A GPU takes as many rows as its memory holds. A CPU would spend hours on those, so it takes this much.
 CPU_BATCH_TOKENS = 2048
-PLENTY_OF_ROWS = 1024
+PLENTY_OF_ROWS = 2**16
 
 _ABOUT_ROWS = ("limit", "sample", "preview", "retry", "keep_columns")
 _ABOUT_TEXT = ("prompt", "prompt_file", "system", "column", "choices", "schema", "regex", "image_column")

@@ -170,7 +170,7 @@ class Fitting:
             return lanes if fits and replicas * wider.host_share(0).used_bytes <= host_bytes else None
 
         host_bytes = (self.node.memory_bytes or math.inf) - replicas * GPU_REPLICA_BYTES
-        filled = demand.rows * demand.branches // (replicas * layout.slots)
+        filled = demand.rows * demand.branches // (settings.workers * replicas * layout.slots)
         most = min(MOST_LANES, filled, self._threads(replicas, on_host=False, lanes=MOST_LANES))
         return greatest(if_they_fit, 2, most) or 1
 
