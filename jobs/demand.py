@@ -63,7 +63,7 @@ def measure_demand(settings: Settings, files: ModelFiles, source: Source | None 
     lengths = [min(q.tokens, ceiling) for q in questions if q.tokens <= ceiling or q.request.overflow] or [1]
     typical = questions[1:] or questions
     prompts = [question.prompt.tokens for question in typical]
-    common = min((common_length(prompts[0], p, min(len(prompts[0]), len(p))) for p in prompts), default=0)
+    common = min((common_length(prompts[0], prompt) for prompt in prompts), default=0)
     return Demand(
         rows=sample.rows,
         longest_tokens=max(lengths),

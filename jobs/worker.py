@@ -120,7 +120,7 @@ class Worker:
         attempt.split = [share.layers for share in replica.devices]
         attempt.context, attempt.lanes = replica.context, replica.lanes
         attempt.slots = 1 if engine.options.reproducible else replica.total_slots
-        attempt.cache_tokens, attempt.kv_type = replica.lanes * replica.cache_tokens, replica.kv_type
+        attempt.cache_tokens, attempt.kv_type = replica.total_cache_tokens, replica.kv_type
         attempt.threads = replica.threads
         attempt.load_seconds, attempt.restarts = engine.load_seconds, engine.restarts
         attempt.devices, attempt.host = self._monitor.uses(engine.allocation, replica), _host_use(engine)

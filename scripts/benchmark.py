@@ -91,7 +91,7 @@ def prepare(name: str, model: Path, folder: Path, seed: int, scale: float) -> tu
     builder = prompts_of(Settings(), ModelFiles(model.stem, (str(model),)))
     prompts = [builder.build(Request(messages=body["messages"])).tokens for body in bodies]
     longest = max(len(prompt) + body["max_tokens"] for prompt, body in zip(prompts, bodies, strict=True))
-    shared = sum(common_length(a, b, min(len(a), len(b))) for a, b in pairwise(sorted(prompts)))
+    shared = sum(common_length(a, b) for a, b in pairwise(sorted(prompts)))
     # The server rounds a slot up to 256 tokens, and its template may add a few.
     return Job(model, rows, math.ceil((longest + 8) / 256) * 256), sum(map(len, prompts)) - shared
 

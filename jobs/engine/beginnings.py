@@ -60,4 +60,4 @@ class Beginnings:
 def _common_characters(first: str, second: str) -> int:
     length = min(len(first), len(second))
     ours, theirs = (array("i", text[:length].encode("utf-32-le")) for text in (first, second))
-    return common_length(ours, theirs, length)
+    return common_length(ours, theirs)

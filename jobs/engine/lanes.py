@@ -6,32 +6,22 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import pairwise
 from queue import Empty, SimpleQueue
-from typing import NoReturn, Protocol
+from typing import NoReturn
 
+from jobs.engine.batching import Batching
+from jobs.engine.embedding import Embedding
 from jobs.engine.messages import Counts, Report
 from jobs.engine.row import Row
 from jobs.engine.scheduler import common_length, wave_size
 from jobs.planning.replica import Replica
+
+type Lane = Batching | Embedding
 
 _REPORT_SECONDS = 0.25
 # What two lanes both evaluate is waste. It may be this share of a portion's own tokens and, for the
 # beginning that all rows of a chunk have, which a lane keeps for the next, this share of the chunk's.
 _CUT_WASTE = 0.01
 _STEM_WASTE = 0.1
-
-
-class Lane(Protocol):
-    counts: Counts
-
-    @property
-    def busy(self) -> bool: ...
-
-    @property
-    def wanted_slots(self) -> int: ...
-
-    def add(self, row: Row) -> None: ...
-
-    def step(self) -> list[Row]: ...
 
 
 class Lanes:
@@ -70,7 +60,7 @@ def portions(rows: list[Row], lanes: int) -> Iterator[list[Row]]:
         yield rows
         return
     prompts = [row.questions[0].prompt.tokens for row in rows]
-    shared = [common_length(a, b, min(len(a), len(b))) for a, b in pairwise(prompts)]
+    shared = [common_length(a, b) for a, b in pairwise(prompts)]
     stem = min(shared)
     shared.insert(0, stem)
     own = [row.tokens - common for row, common in zip(rows, shared, strict=True)]

@@ -64,8 +64,9 @@ class Step:
     is_prompt: bool
 
 
-def common_length(first: array[int], second: array[int], limit: int) -> int:
-    if limit <= 0:
+def common_length(first: array[int], second: array[int]) -> int:
+    limit = min(len(first), len(second))
+    if not limit:
         return 0
     differs = np.frombuffer(first, np.int32, limit) != np.frombuffer(second, np.int32, limit)
     index = int(differs.argmax())
@@ -108,9 +109,7 @@ class Scheduler:
         if sequence.capacity > self.limits.cache_tokens:
             raise ValueError("a sequence is larger than the cache")
         shareable = sequence.tokens[: 0 if self.limits.alone else sequence.first_output]
-        sequence.common = common_length(
-            self._last_added, shareable, min(len(self._last_added), len(shareable))
-        )
+        sequence.common = common_length(self._last_added, shareable)
         self._last_added = shareable
         self._queue.append(sequence)
 

@@ -39,7 +39,7 @@ class Scoring:
 def passes_for(prompt: Tokens, texts: list[Tokens]) -> list[Scoring]:
     """The fewest passes that score each text, which is the prompt and one continuation."""
     # A continuation can merge with the prompt's last token, which is then scored too.
-    start = min(common_length(prompt, text, min(len(prompt), len(text) - 1)) for text in texts)
+    start = min(common_length(prompt, text[:-1]) for text in texts)
     if start == 0:
         raise RowError("the prompt needs a token of its own before the continuation")
     passes: list[Scoring] = []

@@ -56,7 +56,7 @@ def _replicas(alike: list[Replica]) -> list[str]:
     legend = "".join(f"{f'{mark} {column}':>11}" for mark, column in zip(MARKS, COLUMNS, strict=True))
     return [
         f"{title}: {layers}{_slots(replica)}, context {replica.context:,}, "
-        f"{replica.kv_type} cache of {replica.lanes * replica.cache_tokens:,} tokens",
+        f"{replica.kv_type} cache of {replica.total_cache_tokens:,} tokens",
         f"  {'':{width}}  layers  {'':{BAR_WIDTH}}{legend}",
         *(f"  {label:{width}}  {_row(share)}" for label, (_, share) in zip(labels, rows, strict=True)),
     ]

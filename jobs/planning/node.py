@@ -125,7 +125,7 @@ class NodePlan:
         return measured
 
     def _is_tight(self, share: DeviceShare) -> bool:
-        """Otherwise a dry run, which takes a start of CUDA, would change nothing."""
+        """A dry run takes a start of CUDA, and is worth it only if it might find the device overfull."""
         return share.used_bytes > TIGHT_SHARE * self._node.devices[share.index].room_bytes
 
     def _dry_run(self, replica: Replica) -> Replica:

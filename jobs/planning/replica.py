@@ -81,6 +81,10 @@ class Replica:
         return self.lanes * self.slots
 
     @property
+    def total_cache_tokens(self) -> int:
+        return self.lanes * self.cache_tokens
+
+    @property
     def outputs(self) -> int:
         """The most positions with logits in one batch."""
         return self.batch_tokens if self.embeddings else min(self.batch_tokens, max(self.sequences, 32))

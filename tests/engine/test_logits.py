@@ -90,7 +90,7 @@ def test_logits_match_at_every_prompt_position(model, tolerance, monkeypatch):
 
 def test_a_wrongly_shared_prefix_is_noticed(model, tolerance, monkeypatch):
     right = scheduler.common_length
-    monkeypatch.setattr(scheduler, "common_length", lambda a, b, limit: min(limit, right(a, b, limit) + 1))
+    monkeypatch.setattr(scheduler, "common_length", lambda a, b: min(len(a), len(b), right(a, b) + 1))
     assert largest_gap(model, nested_requests(), monkeypatch) > tolerance
 
 
