@@ -1,6 +1,6 @@
 """What the host spends on each generated token: a real run, less a bare replay of its batches.
 
-    python -m scripts.random_model thin thin.gguf
+    python -m scripts.stand_in thin thin.gguf
     python -m scripts.benchmark_host thin.gguf
 
 The run counts from its first row to its last, so tokenising, sampling and saving are all the host's time.
