@@ -24,9 +24,8 @@ lazy from jobs import node, status
 lazy from jobs.cluster import arrays, submit, tidying
 lazy from jobs.cluster.commands import SlurmError
 lazy from jobs.estimating.limit import with_time_limit
-lazy from jobs.planning.discovery import local_devices
 lazy from jobs.planning.node import check_build
-lazy from jobs.planning.planner import make_plan
+lazy from jobs.planning.planner import devices_to_plan_on, make_plan
 
 
 def start(settings: Settings) -> Path:
@@ -42,11 +41,11 @@ def launch(intent: Intent) -> RunFolder:
     if uses_slurm(settings):
         return _submit(intent, measure_demand(settings, intent.files, intent.source))
     with ThreadPoolExecutor() as pool:
-        if intent.source:
-            # CUDA is slow to start, and what it says is remembered. An error comes again when we plan.
-            pool.submit(local_devices, settings)
+        # CUDA starts slowly, so rows are sampled meanwhile. The built-in workload asks CUDA itself.
+        finding = pool.submit(devices_to_plan_on, settings) if intent.source else None
         demand = measure_demand(settings, intent.files, intent.source)
-    return _work_here(intent, demand, run)
+    plan = make_plan(settings, intent.files, demand, finding.result() if finding else None)
+    return _work_here(intent, plan, run)
 
 
 def is_complete(run: RunFolder, settings: Settings) -> bool:
@@ -101,15 +100,14 @@ def _submit(intent: Intent, demand: Demand) -> RunFolder:
     return run
 
 
-def _work_here(intent: Intent, demand: Demand, earlier: RunFolder | None) -> RunFolder:
+def _work_here(intent: Intent, plan: Plan, earlier: RunFolder | None) -> RunFolder:
     here = allocation()
-    plan = make_plan(intent.settings, intent.files, demand)
     if not plan.fits and earlier and earlier.attempts_alive_here():
         # The run's own workers hold the devices, so joining it means waiting for them.
         status.follow([earlier])
         return _require_finished(earlier)
     run = open_round(intent, runnable_here(intent.settings, plan))
-    number = run.add_submission(Submission(intent.settings, intent.files, demand, time.time()))
+    number = run.add_submission(Submission(intent.settings, intent.files, plan.demand, time.time()))
     with stop_on_signals() as stop:
         outcome = node.serve(run.path, number, stop, here.job_id if here else None)
     if outcome.error and not outcome.finished:

@@ -20,8 +20,6 @@ from jobs.planning.replica import Demand, Replica
 from jobs.planning.sizes import KV_TYPES, open_sizes
 from jobs.settings import Settings
 
-__all__ = ["local_devices", "local_node", "make_plan", "plan_on"]
-
 MAX_CONTEXT = 2**24
 MAX_REPLICAS = 256
 MAX_THREADS = 512
@@ -40,10 +38,12 @@ def make_plan(
     """
     check_instructions()
     if devices is None:
-        devices = (
-            named_devices(settings.gpus) if queued or names_cards(settings.gpus) else local_devices(settings)
-        )
+        devices = devices_to_plan_on(settings, queued)
     return plan_on(Node(devices) if queued else local_node(devices), settings, files, demand)
+
+
+def devices_to_plan_on(settings: Settings, queued: bool = False) -> list[Device]:
+    return named_devices(settings.gpus) if queued or names_cards(settings.gpus) else local_devices(settings)
 
 
 def local_node(devices: list[Device]) -> Node:

@@ -1,13 +1,11 @@
 """The real CUDA path. These skip without an NVIDIA GPU and a CUDA build."""
 
-import json
 import os
 import pickle
 import subprocess
 import sys
 from dataclasses import replace
 
-import pyarrow.parquet as pq
 import pynvml
 import pytest
 
@@ -15,8 +13,8 @@ from jobs.hardware.gpus import list_gpus, nvml
 from jobs.llama import build, probe
 from jobs.models.files import ModelFiles
 from jobs.planning.batch import MOST_LANES
+from jobs.planning.discovery import local_devices
 from jobs.planning.node import NodePlan
-from jobs.planning.planner import local_devices
 from jobs.planning.replica import Demand
 from jobs.settings import Settings
 from tests.support import sparse_models as sparse
@@ -27,19 +25,17 @@ pytestmark = [
     pytest.mark.skipif(not (build.has_cuda() and list_gpus()), reason="needs an NVIDIA GPU and a CUDA build"),
 ]
 DEMAND = Demand(rows=1000, longest_tokens=1024, mean_tokens=1024, mean_prompt_tokens=900)
+QUESTIONS = [f"Question {n}: what is the capital of France?" for n in range(256)]
 
 
 @pytest.fixture
 def run(cli, tmp_path):
-    def start(model, *overrides):
-        rows = [{"prompt": f"Question {n}: what is the capital of France?"} for n in range(256)]
-        (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        common = ["input=rows.jsonl", "output=out", "task.max_tokens=24", "cluster.mode=local"]
+    def start(model, *overrides, prompts=QUESTIONS, output="out"):
+        rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": prompt} for prompt in prompts])
+        common = [f"input={rows}", f"output={output}", "task.max_tokens=24", "cluster.mode=local"]
         done = cli("run", f"model.path={model}", *common, *overrides)
         assert done.returncode == 0, done.stderr
-        return [
-            pq.read_table(tmp_path / f"out/{name}.parquet").to_pylist() for name in ("results", "throughput")
-        ]
+        return results(tmp_path / output), attempts(tmp_path / output)
 
     return start
 
@@ -55,24 +51,22 @@ def assert_as_planned(attempt):
 
 
 def test_a_run_is_wholly_on_the_gpu_as_planned(run, smollm):
-    results, (attempt,) = run(smollm, "replicas=1")
-    assert sum("Paris" in row["response"] for row in results) > 200
+    rows, (attempt,) = run(smollm, "replicas=1")
+    assert sum("Paris" in row["response"] for row in rows) > 200
     assert attempt["split"] == [31]
     assert attempt["driver"]
     assert_as_planned(attempt)
 
 
-def test_lanes_answer_as_one_cache_does(cli, smollm, tmp_path):
-    rows = [{"prompt": f"Repeat this number: {number * 37}"} for number in range(1200)]
-    common = [f"model.path={smollm}", f"input={write_rows(tmp_path / 'rows.jsonl', rows)}", "replicas=1"]
-    common += ["task.max_tokens=12", "task.temperature=0", "cluster.mode=local", "threads=4"]
-    for name, slots in ("alone", 128), ("lanes", "null"):
-        assert cli("run", *common, f"slots={slots}", f"output={name}").returncode == 0
-    [attempt] = attempts(tmp_path / "lanes")
+def test_lanes_answer_as_one_cache_does(run, smollm):
+    prompts = [f"Repeat this number: {number * 37}" for number in range(1200)]
+    common = smollm, "replicas=1", "task.temperature=0", "threads=4"
+    alone, _ = run(*common, "slots=128", prompts=prompts, output="alone")
+    dealt, (attempt,) = run(*common, prompts=prompts)
     assert (attempt["lanes"], attempt["restarts"]) == (MOST_LANES, 0)
-    pairs = zip(results(tmp_path / "alone"), results(tmp_path / "lanes"), strict=True)
+    assert_as_planned(attempt)
     # Each answer holds its row's own number. A near tie may fall either way.
-    assert sum(alone["response"] == dealt["response"] for alone, dealt in pairs) > 0.7 * len(rows)
+    assert sum(a["response"] == b["response"] for a, b in zip(alone, dealt, strict=True)) > 0.7 * len(prompts)
 
 
 def test_a_model_that_fills_the_gpu_loads_at_the_first_try(run, tmp_path):

@@ -10,8 +10,9 @@ from jobs.config import compose_settings
 from jobs.errors import WorkerError
 from jobs.llama import build, probe
 from jobs.planning.catalogue import cards, identify
+from jobs.planning.discovery import local_devices
 from jobs.planning.node import check_build
-from jobs.planning.planner import local_devices, make_plan
+from jobs.planning.planner import make_plan
 from jobs.planning.replica import Demand
 from tests.support.fake_gpus import CONTEXT_MIB, MIB, Card, install
 
