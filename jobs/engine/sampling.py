@@ -21,7 +21,7 @@ from jobs.request import Sampling
 
 # Below this, a draw is the greedy choice anyway, and the scaled logits would overflow.
 _COLDEST = 1e-4
-_DRAWS_FROM_BOUNDS = 3
+_WORTHWHILE_SHRINKING = 16
 
 
 class BrokenLogitsError(Exception):
@@ -60,36 +60,30 @@ def _draw_filtered(
     best: int, bounds: Floats, sums: NDArray[np.float64], sampling: Sampling, random: Random
 ) -> int:
     """Draw from all tokens, and draw again if top-p or min-p would have removed the one drawn."""
-    bits, tail = bounds.view(np.int32), (1 - sampling.top_p) * sums[-1]
-    for _ in range(_DRAWS_FROM_BOUNDS):
-        token = _draw(bounds, sums, random)
-        while random.random() * bounds[token] > math.exp((int(bits[token]) - BITS_OF_ONE) / BITS_PER_NAT):
-            token = _draw(bounds, sums, random)
-        weight = math.exp(int(bits[token] - bits[best]) / BITS_PER_NAT)
-        if weight == 1:
-            return token
-        if weight >= sampling.min_p:
-            no_likelier = _mass_up_to(bounds, bounds[token], tail * LOOSENESS)
-            if no_likelier > tail * LOOSENESS:
-                return token
-            if no_likelier > tail / LOOSENESS:
-                break
-    # The bounds cannot tell, or the filters remove most of the mass.
-    exponents = np.multiply(bits - bits[best], 1 / BITS_PER_NAT, dtype=np.float32, casting="unsafe")
-    return _keep_or_redraw(token, np.exp(exponents, out=exponents), sampling, random)
-
-
-def _keep_or_redraw(token: int, weights: Floats, sampling: Sampling, random: Random) -> int:
-    [sums] = block_sums(weights[None])
-    nucleus = sampling.top_p * sums[-1]
+    top_p, total, peak = sampling.top_p, float(sums[-1]), _weight(bounds[best])
+    # Top-p removes a tail, whose mass in bounds lies between these.
+    least_tail, most_tail = (
+        total * (1 - top_p) / (1 - top_p + top_p * error) for error in (LOOSENESS, 1 / LOOSENESS)
+    )
+    pool, tokens, dropped = bounds, None, 0.0
     while True:
-        weight, tail = weights[token], sums[-1] - nucleus
-        if weight == 1 or (weight >= sampling.min_p and _mass_up_to(weights, weight, tail) > tail):
+        place = _draw(pool, sums, random)
+        bound, weight = pool[place], _weight(pool[place])
+        if random.random() * float(bound) > weight:
+            continue
+        token = place if tokens is None else int(tokens[place])
+        if weight == peak:
             return token
-        # All that are no likelier are outside too, so each round removes about half of the mass.
-        weights *= (weights > weight) & (weights >= sampling.min_p)
-        [sums] = block_sums(weights[None])
-        token = _draw(weights, sums, random)
+        if weight >= sampling.min_p * peak:
+            tail = dropped + _mass_up_to(pool, bound, most_tail - dropped)
+            if tail > most_tail or (tail > least_tail and _mass(pool[pool > bound]) < top_p * _mass(bounds)):
+                return token
+        # All that are no likelier are outside too. Dropping them is quick only if few are left.
+        if np.count_nonzero(is_likelier := pool > bound) * _WORTHWHILE_SHRINKING < len(pool):
+            likelier = np.flatnonzero(is_likelier)
+            pool, tokens = pool[likelier], likelier if tokens is None else tokens[likelier]
+            [sums] = block_sums(pool[None])
+            dropped = total - float(sums[-1])
 
 
 def _mass_up_to(weights: Floats, weight: np.float32, enough: float) -> float:
@@ -102,6 +96,16 @@ def _mass_up_to(weights: Floats, weight: np.float32, enough: float) -> float:
         if (mass := mass + float(part @ (part <= weight))) > enough:
             break
     return mass
+
+
+def _weight(bound: np.float32) -> float:
+    return math.exp((int(bound.view(np.int32)) - BITS_OF_ONE) / BITS_PER_NAT)
+
+
+def _mass(bounds: Floats) -> float:
+    bits = bounds.view(np.int32) - BITS_OF_ONE
+    exponents = np.multiply(bits, 1 / BITS_PER_NAT, dtype=np.float32, casting="unsafe")
+    return float(np.exp(exponents, out=exponents).sum())
 
 
 def _draw(weights: Floats, sums: NDArray[np.float64], random: Random) -> int:

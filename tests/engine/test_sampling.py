@@ -53,6 +53,17 @@ def test_draws_are_exact_where_the_bounds_are_loosest(temperature):
     )
 
 
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("margin", [-1e-4, 1e-4])
+def test_top_p_cuts_at_the_exact_token(seed, margin):
+    numbers = np.random.default_rng(seed)
+    logits = numbers.permutation([*numbers.uniform(7, 8, 8), *numbers.normal(size=3000)]).astype(np.float32)
+    shares = np.sort(by_sorting(logits, Sampling(temperature=1)))[::-1].cumsum()
+    sampling, random = Sampling(temperature=1, top_p=shares[seed % 6] + margin), Random(seed)
+    drawn = {choose(logits.copy(), sampling, random) for _ in range(150)}
+    assert drawn == set(np.flatnonzero(by_sorting(logits, sampling)).tolist())
+
+
 @pytest.mark.parametrize("count", [1, 20, 312, 313, 30_000])
 def test_the_largest_values_come_in_order(count):
     values = np.random.default_rng(count).normal(size=(3, 20_001)).astype(np.float32)
