@@ -13,7 +13,7 @@ from jobs.engine.prompts import Prompt
 from jobs.engine.reply import Reply
 from jobs.engine.sampling import choose, choose_surveyed, log_probabilities, scope_of
 from jobs.engine.scheduler import Sequence
-from jobs.engine.survey import Floats, Scope, Survey, largest
+from jobs.engine.survey import GREEDY, Floats, Scope, Survey, largest
 from jobs.errors import RowError
 from jobs.llama.vocabulary import Vocabulary
 from jobs.request import Request
@@ -39,6 +39,8 @@ class Generation:
         # For the next token alone.
         self._mask: Mask | None = None
         self._may_open = False
+        # In free text the best token is nearly always allowed, so a greedy choice asks about that one first.
+        self._asks_first = False
 
         self.generated = 0
         self.finish_reason: str | None = None
@@ -55,29 +57,28 @@ class Generation:
 
     def prepare(self) -> Scope | None:
         """Comes before each reading. Given a scope, `read_surveyed` can take the place of `read`."""
-        if not self._grammar or self._reply.reasoning_now:
+        if not self._grammar or self._reply.reasoning_now or self._asks_first:
             return self._scope
-        mask = self._grammar.mask()
-        self._may_open = self._reply.may_reason and not self.generated and not mask.allows(self._opener[0])
-        self._mask = mask.plus(self._opener[0]) if self._may_open else mask
-        return self._scope if mask.forbids else None
+        return self._scope if self._set_mask(self._grammar).forbids else None
 
     def read(self, logits: Floats) -> None:
         row = logits[-1]
         scores = None if self._logprobs is None else log_probabilities(row)
         self.adjust(row)
-        if self._mask and not self._mask.forbids:
-            allowed = self._mask.tokens
-            token = int(allowed[choose(row.take(allowed), self._sampling, self._random)])
-        else:
-            token = choose(row, self._sampling, self._random)
+        token = self._choose(row)
         if scores is not None and token not in self._vocabulary.ends:
             self._record(scores, token)
         self._take(token)
 
     def read_surveyed(self, surveyed: Survey | None) -> None:
         """For logits that `adjust` has seen."""
-        self._take(choose_surveyed(surveyed, self._sampling, self._random))
+        token, grammar = choose_surveyed(surveyed, self._sampling, self._random), self._grammar
+        is_unchecked = self._asks_first and not self._mask
+        if grammar and surveyed and is_unchecked and not grammar.allows(token):
+            self._set_mask(grammar)
+            self._forbid(surveyed.bounds)
+            token = self._choose(surveyed.bounds)
+        self._take(token)
 
     def completion(self) -> Completion:
         return Completion(self._reply.response, self.finish_reason, self._reply.reasoning, self._logprobs)
@@ -92,12 +93,28 @@ class Generation:
         if self._counts:
             counts = np.fromiter(self._counts.values(), np.float32)
             logits[list(self._counts)] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+        self._forbid(logits)
+
+    def _set_mask(self, grammar: Grammar) -> Mask:
+        mask = grammar.mask()
+        self._may_open = self._reply.may_reason and not self.generated and not mask.allows(self._opener[0])
+        self._mask = mask.plus(self._opener[0]) if self._may_open else mask
+        self._asks_first = mask.is_wide and self._scope == GREEDY and not self._may_open
+        return mask
+
+    def _forbid(self, logits: Floats) -> None:
         if self._mask and self._mask.forbids:
             logits[self._mask.tokens] = -np.inf
 
+    def _choose(self, logits: Floats) -> int:
+        if self._mask and not self._mask.forbids:
+            allowed = self._mask.tokens
+            return int(allowed[choose(logits.take(allowed), self._sampling, self._random)])
+        return choose(logits, self._sampling, self._random)
+
     def _take(self, token: int) -> None:
         tokens = [token]
-        if self._grammar and self._mask:
+        if self._grammar and (self._mask or self._asks_first):
             if self._may_open and token == self._opener[0]:
                 tokens = list(self._opener)
             else:

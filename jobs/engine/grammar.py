@@ -11,12 +11,18 @@ from jobs.errors import RowError
 from jobs.llama.vocabulary import Vocabulary
 from jobs.request import Constraint
 
+_FEW_TOKENS = 2000
+
 
 class Mask(NamedTuple):
     """The tokens that may come next or, where those are most, as inside a string, the ones that may not."""
 
     tokens: NDArray[np.intp]
     forbids: bool
+
+    @property
+    def is_wide(self) -> bool:
+        return self.forbids or len(self.tokens) > _FEW_TOKENS
 
     def allows(self, token: int) -> bool:
         return (token in self.tokens) != self.forbids
@@ -61,6 +67,10 @@ class Grammar:
         bits = self._matcher.compute_bitmask()
         self._check()
         return _unpacked(bits, self._size)
+
+    def allows(self, token: int) -> bool:
+        """Far quicker than a mask."""
+        return self._matcher.validate_tokens([token]) == 1
 
     def forced(self) -> list[int]:
         """The tokens that must come next. They need no logits, and so no step of their own."""

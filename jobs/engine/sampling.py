@@ -10,6 +10,7 @@ from jobs.engine.survey import (
     BITS_OF_ONE,
     BITS_PER_NAT,
     BLOCK,
+    GREEDY,
     LOOSENESS,
     Floats,
     Scope,
@@ -30,7 +31,7 @@ class BrokenLogitsError(Exception):
 
 def scope_of(sampling: Sampling) -> Scope:
     if sampling.temperature < _COLDEST or sampling.top_k == 1:
-        return Scope(0, 0)
+        return GREEDY
     return Scope(sampling.temperature, sampling.top_k)
 
 

@@ -30,9 +30,12 @@ class Scope(NamedTuple):
     top_k: int
 
 
+GREEDY = Scope(0, 0)
+
+
 class Survey(NamedTuple):
     best: int
-    # Each token's bound, and their running sum at the end of each block. A greedy choice needs neither.
+    # Each token's bound, and their running sum at the end of each block. A greedy choice keeps its logits.
     bounds: Floats
     sums: NDArray[np.float64] | None
     # Under top-k, the tokens that those are about.

@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from jobs.engine.grammar import Grammar, Mask
 from jobs.llama.context import Context
 from jobs.request import Constraint
 from tests.support.engine import answer, ask, evaluate
@@ -132,6 +133,26 @@ def test_a_constraint_that_allows_most_tokens_still_forbids_the_rest(tmp_path, s
     [got] = answer(model, ask("?", words, max_tokens=64, logit_bias={token("y"): 100}, **settings))
     assert got.error is None
     assert re.fullmatch(words.source, got.response)
+
+
+def test_asking_about_the_best_token_first_changes_no_answer(smollm, monkeypatch):
+    text = {"type": "string", "maxLength": 30}
+    fields = {
+        "name": text,
+        "year": {"type": "integer"},
+        "tags": {"type": "array", "items": text, "maxItems": 2},
+    }
+    record = SCHEMA | {"properties": fields, "required": list(fields)}
+    constraints = [Constraint("regex", source) for source in ("[a-z ]{1,60}", "[^e]{20}é!", "(?s).*")]
+    constraints.append(Constraint("json", json.dumps(record)))
+    prompts = ["Who wrote Hamlet?", 'Say "猫" in French.']
+    requests = [ask(prompt, constraint, max_tokens=40) for prompt in prompts for constraint in constraints]
+    verdicts, allows = [], Grammar.allows
+    monkeypatch.setattr(Grammar, "allows", lambda *each: verdicts.append(allows(*each)) or verdicts[-1])
+    quick = answer(smollm, *requests, slots=8)
+    assert set(verdicts) == {True, False}
+    monkeypatch.setattr(Mask, "is_wide", False)
+    assert quick == answer(smollm, *requests, slots=8)
 
 
 def test_a_model_may_reason_before_a_constraint_that_allows_most_tokens(tmp_path):
