@@ -22,7 +22,7 @@ from jobs.request import Sampling
 
 # Below this, a draw is the greedy choice anyway, and the scaled logits would overflow.
 _COLDEST = 1e-4
-_WORTHWHILE_SHRINKING = 16
+_WORTHWHILE_SHRINKING = 32
 
 
 class BrokenLogitsError(Exception):
@@ -61,15 +61,15 @@ def _draw_filtered(
     best: int, bounds: Floats, sums: NDArray[np.float64], sampling: Sampling, random: Random
 ) -> int:
     """Draw from all tokens, and draw again if top-p or min-p would have removed the one drawn."""
-    top_p, total, peak = sampling.top_p, float(sums[-1]), _weight(bounds[best])
+    top_p, total, peak = sampling.top_p, float(sums[-1]), _weight(bounds, best)
     # Top-p removes a tail, whose mass in bounds lies between these.
     least_tail, most_tail = (
         total * (1 - top_p) / (1 - top_p + top_p * error) for error in (LOOSENESS, 1 / LOOSENESS)
     )
-    pool, tokens, dropped = bounds, None, 0.0
+    pool, tokens, dropped, refusals = bounds, None, 0.0, 0
     while True:
         place = _draw(pool, sums, random)
-        bound, weight = pool[place], _weight(pool[place])
+        bound, weight = pool[place], _weight(pool, place)
         if random.random() * float(bound) > weight:
             continue
         token = place if tokens is None else int(tokens[place])
@@ -79,8 +79,9 @@ def _draw_filtered(
             tail = dropped + _mass_up_to(pool, bound, most_tail - dropped)
             if tail > most_tail or (tail > least_tail and _mass(pool[pool > bound]) < top_p * _mass(bounds)):
                 return token
-        # All that are no likelier are outside too. Dropping them is quick only if few are left.
-        if np.count_nonzero(is_likelier := pool > bound) * _WORTHWHILE_SHRINKING < len(pool):
+        # All that are no likelier are outside too. Dropping them pays if refusals repeat and few are left.
+        refusals += 1
+        if refusals > 1 and np.count_nonzero(is_likelier := pool > bound) * _WORTHWHILE_SHRINKING < len(pool):
             likelier = np.flatnonzero(is_likelier)
             pool, tokens = pool[likelier], likelier if tokens is None else tokens[likelier]
             [sums] = block_sums(pool[None])
@@ -99,8 +100,8 @@ def _mass_up_to(weights: Floats, weight: np.float32, enough: float) -> float:
     return mass
 
 
-def _weight(bound: np.float32) -> float:
-    return math.exp((int(bound.view(np.int32)) - BITS_OF_ONE) / BITS_PER_NAT)
+def _weight(bounds: Floats, place: int) -> float:
+    return math.exp((bounds.view(np.int32).item(place) - BITS_OF_ONE) / BITS_PER_NAT)
 
 
 def _mass(bounds: Floats) -> float:
