@@ -4,7 +4,9 @@
     python -m scripts.benchmark_host thin.gguf
 
 The run counts from its first row to its last, so tokenising, sampling and saving are all the host's time.
-The replay has no sampler, and counts only its time inside llama_decode.
+The replay has no sampler, and counts only its time inside llama_decode. A machine that drifts between the
+two spoils their difference, so the run's own time outside llama_decode stands beside it. That is steadier,
+but misses what the host's other threads take from llama.cpp.
 """
 
 import argparse
@@ -55,7 +57,7 @@ def replay(model: Path, calls: Path) -> float:
             return context.evaluate_seconds
 
 
-def host_and_bare_microseconds(model: Path, bodies: list[dict[str, Any]]) -> tuple[float, float]:
+def microseconds(model: Path, bodies: list[dict[str, Any]]) -> list[float]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         workloads.save(bodies, folder / "rows.jsonl")
@@ -65,8 +67,8 @@ def host_and_bare_microseconds(model: Path, bodies: list[dict[str, Any]]) -> tup
             f"model.path={model}", f"input={folder}/rows.jsonl", f"slots={SLOTS}", "replicas=1"
         )
         bare = replay(model, folder / "calls")
-    each = 1e6 / attempt["completion_tokens"]
-    return (attempt["run_seconds"] - bare) * each, bare * each
+    run, inside = attempt["run_seconds"], attempt["evaluate_seconds"]
+    return [1e6 * seconds / attempt["completion_tokens"] for seconds in (run - bare, run - inside, bare)]
 
 
 def main() -> None:
@@ -86,9 +88,9 @@ def main() -> None:
         "schema": extract,
         "schema of free text": [body | {"response_format": prose, "max_tokens": 512} for body in extract],
     }
-    print("| µs per generated token | host | bare replay |\n|---|---|---|")
+    print("| µs per generated token | host | outside llama_decode | bare replay |\n|---|---|---|---|")
     for name, bodies in cases.items():
-        rounds = [host_and_bare_microseconds(options.model, bodies) for _ in range(options.rounds)]
+        rounds = [microseconds(options.model, bodies) for _ in range(options.rounds)]
         print(
             f"| {name} |", *(f"{spread(list(each), 0)} |" for each in zip(*rounds, strict=True)), flush=True
         )
