@@ -51,7 +51,7 @@ SHAPES = {"thin": Shape(1, 64, 128, 1, 1), "8b": Shape(32, 4096, 14336, 32, 8)}
 
 def write_model(shape: Shape, path: Path) -> Path:
     smollm = gguf.GGUFReader(obtain(compose_settings(["model=smollm2_135m"])).shards[0])
-    tensors, is_padded = dict(_random_tensors(shape)), shape.width > SMOLLM.width
+    tensors, epsilon = dict(_random_tensors(shape)), 1e-5
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
     writer.add_block_count(shape.layers)
@@ -60,10 +60,11 @@ def write_model(shape: Shape, path: Path) -> Path:
     writer.add_feed_forward_length(shape.hidden)
     writer.add_head_count(shape.heads)
     writer.add_head_count_kv(shape.kv_heads)
-    writer.add_layer_norm_rms_eps(1e-5 * min(SMOLLM.width / shape.width, 1))
-    if is_padded:
+    if shape.width > SMOLLM.width:
+        epsilon *= SMOLLM.width / shape.width
         writer.add_rope_freq_base(smollm.fields["llama.rope.freq_base"].contents())
         _implant(smollm, tensors, shape)
+    writer.add_layer_norm_rms_eps(epsilon)
     _copy_tokenizer(smollm, writer)
     for name, data in tensors.items():
         writer.add_tensor(f"{name}.weight", data, raw_dtype=Q8_0 if data.ndim == 2 else None)
@@ -108,7 +109,7 @@ def _implant(smollm: gguf.GGUFReader, tensors: dict[str, Tensor], shape: Shape) 
     heads = (kv_heads * (shape.heads // shape.kv_heads) + np.arange(SMOLLM.heads // SMOLLM.kv_heads)).ravel()
     q_starts, kv_starts = heads[:, None] * shape.head_width, kv_heads * shape.head_width
     rows = {"attn_q": q_starts + turned, "attn_k": kv_starts + turned, "attn_v": kv_starts + within}
-    columns = {"attn_output": q_starts // BLOCK_VALUES * BLOCK_BYTES + np.arange(_bytes(len(within)))}
+    columns = {"attn_output": heads[:, None] * _bytes(shape.head_width) + np.arange(_bytes(len(within)))}
     for name, data in tensors.items():
         kind, source = name.rpartition(".")[2], sources.get(name)
         if data.ndim == 2:
