@@ -60,7 +60,7 @@ def test_a_run_is_wholly_on_the_gpu_as_planned(run, smollm):
 
 def test_lanes_answer_as_one_cache_does(run, smollm):
     prompts = [f"Repeat this number: {number * 37}" for number in range(1200)]
-    common = smollm, "replicas=1", "task.temperature=0", "threads=4"
+    common = smollm, "replicas=1", "task.max_tokens=12", "task.temperature=0", "threads=4"
     alone, _ = run(*common, "slots=128", prompts=prompts, output="alone")
     dealt, (attempt,) = run(*common, prompts=prompts)
     assert (attempt["lanes"], attempt["restarts"]) == (MOST_LANES, 0)
