@@ -1,9 +1,9 @@
 """Hands a batch's logits to its branches. llama.cpp's cores are idle meanwhile, so they share the work."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from itertools import chain
+from contextlib import suppress
 from typing import NamedTuple
 
 from jobs.engine.generation import Generation
@@ -32,16 +32,37 @@ class _Group(NamedTuple):
 
 class Reading:
     def __init__(self, threads: int) -> None:
-        self._pool = ThreadPoolExecutor(min(threads, _MOST_THREADS))
+        self._threads = min(threads, _MOST_THREADS)
+        self._pool = ThreadPoolExecutor(self._threads)
 
     def read(self, readers: list[Reader], logits: Floats) -> None:
         """A branch that cannot go on gets an `error`."""
-        groups = _groups(readers)
-        spread = self._pool.map if len(groups) > 1 else map
-        surveys = list(spread(partial(_survey_or_read, logits), groups))
-        # Not in the threads, where such small steps would only wait for Python's lock.
-        for generation, surveyed in chain.from_iterable(surveys):
-            _attempt(generation, generation.read_surveyed, surveyed)
+        groups = deque(_groups(readers))
+        surveys: deque[tuple[Generation, Survey | None]] = deque()
+
+        def assist() -> None:
+            for group in _drain(groups):
+                surveys.extend(_survey_or_read(logits, group))
+
+        def choose() -> None:
+            """In this thread alone: in several, such small steps would only wait for Python's lock."""
+            for generation, surveyed in _drain(surveys):
+                _attempt(generation, generation.read_surveyed, surveyed)
+
+        assistants = [self._pool.submit(assist) for _ in range(min(self._threads, len(groups)) - 1)]
+        for group in _drain(groups):
+            surveys.extend(_survey_or_read(logits, group))
+            choose()
+        for assistant in assistants:
+            assistant.result()
+        choose()
+
+
+def _drain[T](line: deque[T]) -> Iterator[T]:
+    """Several threads may take from one line."""
+    with suppress(IndexError):
+        while True:
+            yield line.popleft()
 
 
 def _groups(readers: list[Reader]) -> list[_Group]:
