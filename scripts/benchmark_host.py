@@ -80,13 +80,15 @@ def main() -> None:
     options = parser.parse_args()
     write, extract = (workloads.make(name, options.seed, options.scale) for name in ("write", "extract"))
     prose = workloads.response_format({"summary": {"type": "string", "maxLength": 400}})
+    summaries = [body | {"response_format": prose, "max_tokens": 512} for body in extract]
     cases = {
         "greedy": [body | {"temperature": 0} for body in write],
         "sampling": write,
         "sampling with top-k": [body | {"top_k": 40} for body in write],
         "log-probabilities": [body | {"temperature": 0, "logprobs": True} for body in write],
         "schema": extract,
-        "schema of free text": [body | {"response_format": prose, "max_tokens": 512} for body in extract],
+        "schema of free text": summaries,
+        "the same, sampled": [body | {"temperature": 0.8, "top_p": 0.95} for body in summaries],
     }
     print("| µs per generated token | host | outside llama_decode | bare replay |\n|---|---|---|---|")
     for name, bodies in cases.items():
