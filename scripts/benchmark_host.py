@@ -4,17 +4,21 @@
     python -m scripts.benchmark_host thin.gguf
 
 The run counts from its first row to its last, so tokenising, sampling and saving are all the host's time.
-The replay has no sampler, and counts only its time inside llama_decode. A machine that drifts between the
-two spoils their difference, so the run's own time outside llama_decode stands beside it. That is steadier,
-but misses what the host's other threads take from llama.cpp.
+The replay has no sampler, and counts only its time inside llama_decode. The two take turns, with the run's
+processes suspended meanwhile, because a machine's drift would drown their difference.
 """
 
 import argparse
 import os
 import pickle
+import signal
 import tempfile
-from contextlib import closing, suppress
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, suppress
+from multiprocessing.connection import Connection, Listener
 from pathlib import Path
+from threading import Thread
 from typing import Any
 
 from jobs.llama.context import Context
@@ -25,18 +29,26 @@ from scripts.benchmark import spread
 from scripts.contenders import run_jobs
 
 SLOTS = 128
-# Python runs this as the engine's process starts. It writes down the plan, and every call on the cache.
+# Python runs this as the engine's process starts. It writes down the plan and every call on the cache, and
+# gives the replay a turn each second. Shorter turns would slow the run, whose threads are slow to settle.
 RECORDER = """
-import pathlib, pickle, sys
+import os, pathlib, pickle, sys, time
 if "jobs.engine.child" in sys.orig_argv:
+    from multiprocessing.connection import Client
     from jobs.llama import context, loading
-    calls = pathlib.Path(__file__).with_name("calls").open("wb")
+    folder = pathlib.Path(__file__).parent
+    calls, replay, resumed = (folder / "calls").open("wb"), Client(f"{folder}/socket"), 0
     def record(owner, name, kept):
         original = getattr(owner, name)
         def recorded(first, *arguments):
+            global resumed
             pickle.dump((name, arguments[:kept]), calls)
             if name == "decode":
                 calls.flush()
+                if time.monotonic() > resumed + 1:
+                    replay.send([os.getppid(), os.getpid()])
+                    replay.recv()
+                    resumed = time.monotonic()
             return original(first, *arguments)
         setattr(owner, name, recorded)
     record(loading, "load", 1)
@@ -45,29 +57,54 @@ if "jobs.engine.child" in sys.orig_argv:
 """
 
 
-def replay(model: Path, calls: Path) -> float:
-    with calls.open("rb") as file:
-        _, [replica] = pickle.load(file)
-        with closing(load(ModelFiles(model.stem, (str(model),)), replica)) as loaded:
-            context = Context(loaded.contexts[0])
-            with suppress(EOFError):
-                while True:
-                    name, arguments = pickle.load(file)
+def turns(run: Connection, held_seconds: list[float]) -> Iterator[None]:
+    """Yields whenever the run is suspended, and once more when its engine has ended."""
+    with suppress(EOFError):
+        while pids := run.recv():
+            started = time.monotonic()
+            with ExitStack() as suspension:
+                for pid in pids:
+                    os.kill(pid, signal.SIGSTOP)
+                    suspension.callback(os.kill, pid, signal.SIGCONT)
+                yield
+            held_seconds.append(time.monotonic() - started)
+            run.send(None)
+    yield
+
+
+def replay(model: Path, listener: Listener, calls: Path) -> tuple[float, float]:
+    """Its seconds inside llama_decode, and those for which it held up the run."""
+    held_seconds: list[float] = []
+    with listener, listener.accept() as run, calls.open("rb") as file, ExitStack() as owned:
+        for _ in turns(run, held_seconds):
+            while file.peek():
+                name, arguments = pickle.load(file)
+                if name == "load":
+                    loaded = load(ModelFiles(model.stem, (str(model),)), *arguments)
+                    context = Context(owned.enter_context(closing(loaded)).contexts[0])
+                else:
                     getattr(context, name)(*arguments)
-            return context.evaluate_seconds
+    return context.evaluate_seconds, sum(held_seconds)
 
 
 def microseconds(model: Path, bodies: list[dict[str, Any]]) -> list[float]:
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory() as name, Listener(f"{name}/socket") as listener:
         folder = Path(name)
         workloads.save(bodies, folder / "rows.jsonl")
         (folder / "sitecustomize.py").write_text(RECORDER)
         os.environ["PYTHONPATH"] = name
+        replayed: list[float] = []
+        # A daemon, since a run that fails early never calls.
+        thread = Thread(
+            target=lambda: replayed.extend(replay(model, listener, folder / "calls")), daemon=True
+        )
+        thread.start()
         _, _, [attempt] = run_jobs(
             f"model.path={model}", f"input={folder}/rows.jsonl", f"slots={SLOTS}", "replicas=1"
         )
-        bare = replay(model, folder / "calls")
-    run, inside = attempt["run_seconds"], attempt["evaluate_seconds"]
+        thread.join()
+    bare, held = replayed
+    run, inside = attempt["run_seconds"] - held, attempt["evaluate_seconds"]
     return [1e6 * seconds / attempt["completion_tokens"] for seconds in (run - bare, run - inside, bare)]
 
 
@@ -90,12 +127,11 @@ def main() -> None:
         "schema of free text": summaries,
         "the same, sampled": [body | {"temperature": 0.8, "top_p": 0.95} for body in summaries],
     }
+    # Each round has every case, so that a slow few minutes do not fall on one alone.
+    rounds = [[microseconds(options.model, each) for each in cases.values()] for _ in range(options.rounds)]
     print("| µs per generated token | host | outside llama_decode | bare replay |\n|---|---|---|---|")
-    for name, bodies in cases.items():
-        rounds = [microseconds(options.model, bodies) for _ in range(options.rounds)]
-        print(
-            f"| {name} |", *(f"{spread(list(each), 0)} |" for each in zip(*rounds, strict=True)), flush=True
-        )
+    for name, *figures in zip(cases, *rounds, strict=True):
+        print(f"| {name} |", *(f"{spread(list(each), 0)} |" for each in zip(*figures, strict=True)))
 
 
 if __name__ == "__main__":
