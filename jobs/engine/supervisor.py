@@ -196,6 +196,9 @@ class Engine:
         suspects, self._sent = list(self._sent.items()), {}
         self.close()
         self.restarts += 1
+        if self.replica.lanes > 1:
+            # A race between lanes would come back with every load, and no row would explain it.
+            self.replica = self._plan.with_one_lane(self.replica)
         self._suspect(suspects, error)
 
     def _suspect(self, rows: Rows, error: ChildGoneError) -> None:

@@ -92,6 +92,10 @@ class NodePlan:
             repeats=True,
         )
 
+    def with_one_lane(self, replica: Replica) -> Replica:
+        with self._lock, self._fitting(replace(replica, lanes=1)) as fitting:
+            return self._adopt(fitting, replica, "Lanes side by side may have caused that")
+
     def grown(self, replica: Replica, tokens: int) -> Replica | None:
         """A plan for a row of this length, if the context is automatic and the model and memory allow it."""
         if self._settings.context.tokens is not None or tokens > self._ceilings.get(replica.index, tokens):

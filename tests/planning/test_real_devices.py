@@ -21,6 +21,7 @@ from jobs.planning.node import NodePlan
 from jobs.planning.replica import Demand
 from tests.support import sparse_models as sparse
 from tests.support.fake_gpus import Card, install
+from tests.support.runs import with_hook
 from tests.support.tiny_models import write_model
 
 MIB = 2**20
@@ -126,11 +127,11 @@ def test_only_loopback_addresses_can_name_devices(tiny_model, monkeypatch):
 
 @pytest.fixture
 def run(cli, tmp_path):
-    def start(model, name, *overrides, prompts=QUESTIONS, max_tokens=8):
+    def start(model, name, *overrides, prompts=QUESTIONS, max_tokens=8, env=None):
         rows = tmp_path / f"{name}.jsonl"
         rows.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
         common = [f"model.path={model}", f"input={rows}", "threads=1", "cluster.mode=local"]
-        done = cli("run", *common, f"output={name}", f"task.max_tokens={max_tokens}", *overrides)
+        done = cli("run", *common, f"output={name}", f"task.max_tokens={max_tokens}", *overrides, env=env)
         assert done.returncode == 0, done.stderr
         tables = (pq.read_table(tmp_path / name / f"{table}.parquet") for table in ("results", "throughput"))
         return [table.to_pylist() for table in tables]
@@ -175,6 +176,15 @@ def test_lanes_answer_as_one_cache_does_and_keep_sharing_prefixes(servers, tiny_
     assert two["devices"][0]["actual_kv_bytes"] == pytest.approx(
         two["devices"][0]["planned_kv_bytes"], rel=0.01
     )
+
+
+def test_lanes_that_crash_together_give_way_to_one(servers, tiny_model, run, tmp_path):
+    crash = "import threading\nif threading.current_thread() is not threading.main_thread(): os.abort()"
+    env = with_hook(tmp_path, crash)
+    prompts = [f"{number} is a text." for number in range(600)]
+    results, (attempt,) = run(tiny_model, "crashed", "gpus=a40", "threads=2", prompts=prompts, env=env)
+    assert [row["error"] for row in results] == [None] * 600
+    assert (attempt["lanes"], attempt["slots"], attempt["restarts"]) == (1, 128, 1)
 
 
 def test_a_device_that_refuses_an_allocation_leads_to_a_second_plan_that_works(
