@@ -1,4 +1,4 @@
-"""Keeps a child answering rows: restarts it, finds the row that kills it, and grows its context."""
+"""Keeps a child answering rows: restarts it, finds what kills it, and grows its context."""
 
 import signal
 import time
@@ -23,6 +23,8 @@ type Rows = list[tuple[int, bytes]]
 # Each restart loads the model again, so the rows under suspicion are split many ways at once.
 _SUSPECT_GROUPS = 8
 _MOST_FAILED_STARTS = 3
+# Finding one bad row among 30,000 takes fewer crashes than this.
+_MOST_UNEXPLAINED = 8
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class Engine:
         self._isolating = False
         self._too_long: list[tuple[int, int, bytes]] = []
         self._crashes_alone: Counter[int] = Counter()
+        self._unexplained = 0
         self._answers: list[Answer] = []
 
     @property
@@ -196,10 +199,11 @@ class Engine:
         suspects, self._sent = list(self._sent.items()), {}
         self.close()
         self.restarts += 1
-        if self.replica.lanes > 1:
-            # A race between lanes would come back with every load, and no row would explain it.
-            self.replica = self._plan.with_one_lane(self.replica)
+        self._unexplained += 1
         self._suspect(suspects, error)
+        # A race between lanes, or a fault in wide batches, comes back with every load, and blames no row.
+        if self.replica.lanes > 1 or (self._unexplained >= _MOST_UNEXPLAINED and self.replica.slots > 1):
+            self.replica, self._unexplained = self._plan.narrowed(self.replica), 0
 
     def _suspect(self, rows: Rows, error: ChildGoneError) -> None:
         """Run the rows again in smaller groups. Every new child first proves itself on a good request."""
@@ -208,6 +212,7 @@ class Engine:
             self._crashes_alone[row] += 1
             if self._crashes_alone[row] == 2:
                 self._answers.append(Answer(row, error=f"llama.cpp {error} on this row alone, twice"))
+                self._unexplained = 0
                 return
         size = max(1, -(-len(rows) // _SUSPECT_GROUPS))
         groups = [_Group(list(group), suspect=True) for group in batched(rows, size, strict=False)]

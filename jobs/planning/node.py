@@ -92,9 +92,12 @@ class NodePlan:
             repeats=True,
         )
 
-    def with_one_lane(self, replica: Replica) -> Replica:
-        with self._lock, self._fitting(replace(replica, lanes=1)) as fitting:
-            return self._adopt(fitting, replica, "Lanes side by side may have caused that")
+    def narrowed(self, replica: Replica) -> Replica:
+        """One of several lanes, or else half the slots."""
+        slots = replica.slots if replica.lanes > 1 else replica.slots // 2
+        with self._lock, self._fitting(replica) as fitting:
+            narrower = replace(fitting, settings=replace(fitting.settings, slots=slots))
+            return self._adopt(narrower, replica, "So many rows at once may be the cause")
 
     def grown(self, replica: Replica, tokens: int) -> Replica | None:
         """A plan for a row of this length, if the context is automatic and the model and memory allow it."""

@@ -133,6 +133,21 @@ def test_a_row_that_crashes_the_child_twice_alone_is_the_only_error(job, out, tm
     assert [(row["row"], "SIGABRT" in row["error"]) for row in results(out) if row["error"]] == [(9, True)]
 
 
+def test_bad_rows_cost_no_slots_however_many_crashes_they_cause(job, out, tmp_path):
+    rows = [*ROWS[:20], *({"prompt": f"{name} \x01"} for name in "abcd")]
+    job("slots=4", rows=rows, env=with_hook(tmp_path, "if 1 in tokens: os.abort()"))
+    assert [row["row"] for row in results(out) if row["error"]] == [20, 21, 22, 23]
+    assert attempts(out)[0]["restarts"] > 8
+    assert attempts(out)[0]["slots"] == 4
+
+
+def test_crashes_that_only_wide_batches_cause_lead_to_fewer_slots(job, out, tmp_path):
+    rows = [{"prompt": f"row {number}"} for number in range(600)]
+    job("slots=8", rows=rows, env=with_hook(tmp_path, "if len(runs) > 6: os.abort()"))
+    assert [row["error"] for row in results(out)] == [None] * 600
+    assert (attempts(out)[0]["slots"], attempts(out)[0]["restarts"]) == (4, 8)
+
+
 def test_when_a_good_request_crashes_too_the_machine_is_blamed_and_no_row(job, out, tmp_path):
     done = job(rows=ROWS[:5], env=with_hook(tmp_path, "os.abort()"))
     assert done.returncode == 1
