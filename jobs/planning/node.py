@@ -165,7 +165,8 @@ class NodePlan:
         devices = [device for device in self._node.devices if device.index not in others]
         demand = self._demands[replica.index]
         demand = replace(demand, rows=max(replica.total_slots // demand.branches, 1))
-        settings = replace(self._settings, workers=1, replicas=1, threads=replica.threads)
+        slots = replica.slots if self._settings.slots else None
+        settings = replace(self._settings, workers=1, replicas=1, threads=replica.threads, slots=slots)
         with open_sizes(self._files) as sizes:
             yield Fitting(settings, sizes, demand, Node(devices, None, self._host_bytes[replica.index]))
 

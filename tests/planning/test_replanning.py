@@ -77,6 +77,14 @@ def test_the_context_grows_for_a_long_row_as_far_as_memory_goes(on_a40s):
     assert plan.grown(grown, 50_000).context >= 50_000
 
 
+@pytest.mark.parametrize("slots", ["slots=8", "slots=null"])
+def test_slots_that_crashes_took_away_do_not_come_back_with_a_longer_row(on_a40s, slots):
+    plan = on_a40s(4, slots, "replicas=1")
+    (first,) = plan.replicas
+    narrowed = plan.narrowed(first)
+    assert plan.grown(narrowed, 30_000).slots <= narrowed.slots == first.slots // 2
+
+
 def test_the_context_never_grows_past_the_users_or_the_models(tiny_model):
     files, demand = ModelFiles("tiny", (str(tiny_model),)), Demand(1, 100, 100, 50)
     fixed = NodePlan(compose_settings(["gpus=cpu", "context=512"]), files, demand, print)
